@@ -1,0 +1,1 @@
+"""The commands. Modules here import torch only once their input has been checked."""

@@ -1,0 +1,37 @@
+"""The command table, and the one place where failures become exit statuses."""
+
+import errno
+import sys
+import traceback
+
+import typer
+
+from trainer.errors import Failure
+from trainer.terminal import console, say
+
+app = typer.Typer(
+    help="Train Flux and Stable Diffusion on your own pictures, planned to fit your GPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app(prog_name="fitbooth")
+    except Exception as error:
+        console.quiet = False
+        sys.exit(_explain(error))
+
+
+def _explain(error: Exception) -> int:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        error = Failure("The disk is full.", "Free some space and run the same command. The last checkpoint is intact.")
+    if not isinstance(error, Failure):
+        say("".join(traceback.format_exception(error)))
+        return 1
+    say(f"Error: {error.cause}", "bold red")
+    if error.remedy:
+        say(error.remedy)
+    return error.status
