@@ -1,0 +1,30 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import functools
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_user_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("user-cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny("sdxl") is the folder of a tiny model with random weights. Do not change it."""
+
+    @functools.cache
+    def folder(architecture):
+        from trainer.models.saving import save_pipeline
+        from trainer.models.synthetic import known_family, random_model
+
+        path = tmp_path_factory.mktemp("models") / architecture
+        save_pipeline(random_model(known_family(architecture, "tiny")), path)
+        return path
+
+    return folder

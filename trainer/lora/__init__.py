@@ -1,0 +1,1 @@
+"""Adapters: choosing their layers, attaching them through peft, and running them."""

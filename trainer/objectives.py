@@ -1,0 +1,85 @@
+"""What the denoiser is asked to predict, at which noise levels, and how much each level counts."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+
+from torch import Tensor
+
+from trainer.recipe.schema import Train
+
+
+@dataclass(frozen=True)
+class Level:
+    """The noisy latent is `signal * latent + noise * draw`, and the denoiser is told `time`."""
+
+    time: float
+    signal: float
+    noise: float
+
+
+class Objective(ABC):
+    @abstractmethod
+    def level(self, position: float) -> Level:
+        """`position` runs from 0, a clean picture, to 1, pure noise."""
+
+    @staticmethod
+    @abstractmethod
+    def target(latent: Tensor, draw: Tensor, signal: Tensor, noise: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def min_snr_weight(self, level: Level, gamma: float) -> float:
+        """Makes the loss equal the clean latent's squared error times min(SNR, gamma)."""
+
+
+class Flow(Objective):
+    def level(self, position: float) -> Level:
+        return Level(time=position, signal=1 - position, noise=position)
+
+    @staticmethod
+    def target(latent: Tensor, draw: Tensor, signal: Tensor, noise: Tensor) -> Tensor:
+        return draw - latent
+
+    def min_snr_weight(self, level: Level, gamma: float) -> float:
+        return min(level.signal**2, gamma * level.noise**2)
+
+
+class _Diffusion(Objective):
+    def __init__(self, alphas_cumprod: Sequence[float]) -> None:
+        self.alphas_cumprod = alphas_cumprod
+
+    def level(self, position: float) -> Level:
+        time = min(int(position * len(self.alphas_cumprod)), len(self.alphas_cumprod) - 1)
+        alpha = self.alphas_cumprod[time]
+        return Level(time=time, signal=math.sqrt(alpha), noise=math.sqrt(1 - alpha))
+
+
+class Epsilon(_Diffusion):
+    @staticmethod
+    def target(latent: Tensor, draw: Tensor, signal: Tensor, noise: Tensor) -> Tensor:
+        return draw
+
+    def min_snr_weight(self, level: Level, gamma: float) -> float:
+        snr = (level.signal / level.noise) ** 2
+        return gamma / max(snr, gamma)
+
+
+class Velocity(_Diffusion):
+    @staticmethod
+    def target(latent: Tensor, draw: Tensor, signal: Tensor, noise: Tensor) -> Tensor:
+        return signal * draw - noise * latent
+
+    def min_snr_weight(self, level: Level, gamma: float) -> float:
+        return min(level.signal**2, gamma * level.noise**2)
+
+
+def noise_position(quantile: float, train: Train, shift: float) -> float:
+    """The recipe's density, as its inverse distribution function. `shift` is for the row's resolution."""
+    if train.timesteps == "uniform":
+        return quantile
+    logit = NormalDist(train.logit_mean, train.logit_std).inv_cdf(min(max(quantile, 1e-12), 1 - 1e-12))
+    if train.timesteps == "shifted":
+        logit += math.log(shift)
+    return (1 + math.tanh(logit / 2)) / 2
