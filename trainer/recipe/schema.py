@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+from PIL import ImageColor
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -11,6 +12,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -91,6 +93,15 @@ class Data(Section):
     clip_skip: PositiveInt | None = key(
         None, "SD and SDXL: use CLIP's Nth layer from the end, counted as A1111 does. Default: 1 for SD, 2 for SDXL."
     )
+
+    @field_validator("background")
+    @classmethod
+    def _is_a_colour(cls, value: str) -> str:
+        try:
+            ImageColor.getrgb(value)
+        except ValueError:
+            raise ValueError("must be a colour, such as `white` or `'#808080'`") from None
+        return value
 
 
 class Prior(Section):

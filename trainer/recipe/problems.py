@@ -1,0 +1,129 @@
+"""Everything wrong with a recipe, gathered and told at once, by key and line."""
+
+import re
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic import ValidationError
+
+from trainer.errors import BadInput
+from trainer.recipe import keys
+from trainer.recipe.keys import Key
+from trainer.terminal import printable
+
+TOKEN_ADVICE = "a hub token does not belong in a recipe, which gets shared. Run `hf auth login` or set HF_TOKEN"
+COMMA_ADVICE = "write numbers with a decimal point and no thousands separator, as in 0.5 or 1000"
+MOST_SHOWN = 30
+
+# What other trainers call our keys.
+_OTHER_NAMES = {
+    "learning_rate": "lr",
+    "lr_scheduler": "schedule",
+    "max_train_steps": "steps",
+    "epochs": "steps",
+    "instance_prompt": "prompt",
+    "instance_data_dir": "images",
+    "pretrained_model_name_or_path": "model",
+    "network_dim": "rank",
+    "gradient_accumulation_steps": "batch_size",
+    "r": "rank",
+}
+
+
+class Problems:
+    def __init__(self, title: str = "The recipe") -> None:
+        self.title = title
+        self.places: dict[Key, str] = {}
+        self._found: dict[Key, str] = {}
+
+    def add(self, key: Key, text: str) -> None:
+        """Keeps a key's first problem, and none below it: later ones are its consequences."""
+        if not any(key[:length] in self._found for length in range(1, len(key) + 1)):
+            self._found[key] = text
+
+    def add_unknown(self, key: Key) -> None:
+        self.add(key, _unknown(key))
+
+    def add_invalid(self, error: ValidationError) -> None:
+        for detail in error.errors():
+            key = _known_part(detail["loc"])
+            if any(found[: len(key)] == key for found in self._found) and detail["type"] != "missing":
+                continue
+            if detail["type"] == "value_error":
+                self.add(key, str(detail["ctx"]["error"]))
+            elif detail["type"] == "missing":
+                self.add(key, _missing(key))
+            else:
+                self.add(key, _wrong_value(key, detail["input"]))
+
+    def raise_any(self) -> None:
+        if not self._found:
+            return
+        lines = [f"  {self._where(key)}: {text.rstrip('.')}{'.' * (text[-1] != '?')}" for key, text in self._in_order()]
+        if len(lines) > MOST_SHOWN:
+            lines[MOST_SHOWN:] = [f"  ... and {len(lines) - MOST_SHOWN} more."]
+        count = "a problem" if len(self._found) == 1 else f"{len(self._found)} problems"
+        cause = "\n".join([f"{self.title} has {count}:", *lines])
+        raise BadInput(printable(cause), "Correct that and run again. docs/recipe.md lists every key.")
+
+    def _in_order(self) -> list[tuple[Key, str]]:
+        return sorted(self._found.items(), key=lambda item: int(re.sub(r"\D", "", self._place(item[0])) or 10**9))
+
+    def _place(self, key: Key) -> str:
+        known = (key[:length] for length in range(len(key), 0, -1) if key[:length] in self.places)
+        return self.places.get(next(known, ()), "")
+
+    def _where(self, key: Key) -> str:
+        name = keys.dotted(key)[:120]
+        return f"{name} ({self._place(key)})" if self._place(key) else name
+
+
+def _known_part(location: Key) -> Key:
+    """Drops the names of a union's members, which pydantic puts among the keys."""
+    key: Key = ()
+    for part in location:
+        if keys.forms((*key, part)):
+            key = (*key, part)
+    return key
+
+
+def _missing(key: Key) -> str:
+    if key in [("data",), ("data", "sources")]:
+        return "no pictures are named. Add `data.sources`, or pass --images FOLDER"
+    return f"missing. It takes {keys.accepted(key)}"
+
+
+def _wrong_value(key: Key, value: Any) -> str:
+    shown = "a section" if isinstance(value, dict) else "an empty value" if value in (None, "") else f"`{value}`"
+    text = f"must be {keys.accepted(key)}, not {shown if len(shown) < 80 else shown[:76] + '...`'}"
+    if isinstance(value, str):
+        if re.fullmatch(r"[-+]?[\d.]*[, '\xa0\u202f]\d[\d,. ]*(e[-+]?\d+)?\s*(gb)?", value, re.IGNORECASE):
+            return f"{text}; {COMMA_ADVICE}"
+        if close := get_close_matches(value[:80].lower(), keys.choices(key), n=1):
+            return f"{text}. Did you mean `{close[0]}`?"
+    elif keys.is_text(key) and isinstance(value, dict | list):
+        return f"{text}. Put quotes around text that holds a colon or brackets"
+    return text
+
+
+def _unknown(key: Key) -> str:
+    typed = str(key[-1])[:80]
+    name = re.sub(r"[-\s]+", "_", typed.strip().lower())
+    if re.search(r"(^|_)token$", name):
+        return TOKEN_ADVICE
+    name = _OTHER_NAMES.get(name, name)
+    siblings = list(keys.children(key[:-1]))
+    if name in siblings:
+        return f"unknown key. Did you mean `{name}`?"
+    if elsewhere := [other for other in keys.all_keys() if name in (other[-1], keys.dotted(other))]:
+        nested = ", written as nested sections" if "." in name else ""
+        return f"unknown key here. Did you mean {_either(elsewhere)}{nested}?"
+    if close := get_close_matches(name, siblings, n=1):
+        return f"unknown key. Did you mean `{close[0]}`?"
+    if close := get_close_matches(name, [str(other[-1]) for other in keys.all_keys()], n=1, cutoff=0.7):
+        return f"unknown key. Did you mean {_either([other for other in keys.all_keys() if other[-1] == close[0]])}?"
+    return f"unknown key. The keys here are {', '.join(siblings)}" if siblings else "unknown key"
+
+
+def _either(candidates: list[Key]) -> str:
+    return " or ".join(f"`{keys.dotted(key)}`" for key in candidates)

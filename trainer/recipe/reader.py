@@ -1,0 +1,126 @@
+"""A recipe from a file, the command line's shorthands and its overrides."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from trainer.errors import BadInput
+from trainer.files import read_text
+from trainer.recipe import keys
+from trainer.recipe.document import MAX_BYTES, parse
+from trainer.recipe.keys import Key
+from trainer.recipe.problems import Problems
+from trainer.recipe.schema import Recipe
+from trainer.recipe.spelling import tidy
+from trainer.terminal import printable
+
+SHIPPED = Path(__file__).resolve().parents[2] / "recipes"
+
+_COMMAND_LINE = "command line"
+_SOURCES: Key = ("data", "sources")
+
+
+def read_recipe(
+    name: str | Path, overrides: Sequence[str] = (), images: Path | None = None, prompt: str | None = None
+) -> Recipe:
+    """`name` is a file or a shipped recipe. Overrides apply last, so they reach the source that `images` makes."""
+    path = find_recipe(name)
+    problems = Problems(str(path))
+    values = parse(read_text(path, MAX_BYTES), problems)
+    if not isinstance(values, dict):
+        cause = f"{path} is empty." if values is None else f"{path} is not a recipe: it holds no `key: value` lines."
+        raise BadInput(cause, "A recipe needs `model`, `output_dir` and `data.sources`; see docs/recipe.md.")
+    if images is not None:
+        values = _assign(values, _SOURCES, [{"images": images}], problems)
+    if prompt is not None:
+        sources = values["data"].get("sources") if isinstance(values.get("data"), dict) else None
+        if isinstance(sources, list) and len(sources) > 1:
+            raise BadInput(
+                f"--prompt is for one source, and {path} has {len(sources)}.",
+                "Name the one that you mean, as in data.sources.0.prompt=TEXT.",
+            )
+        values = _assign(values, (*_SOURCES, 0, "prompt"), prompt, problems)
+    for override in overrides:
+        values = _override(values, override, problems)
+    return _validated(values, problems)
+
+
+def build_recipe(values: dict) -> Recipe:
+    return _validated(values, Problems())
+
+
+def find_recipe(name: str | Path) -> Path:
+    path = Path(name)
+    if path.exists() and not path.is_dir():
+        return path
+    shipped = {file.stem: file for file in sorted(SHIPPED.glob("*.yaml"))}
+    if path.parent in (Path(), Path("recipes")) and path.name.removesuffix(".yaml") in shipped:
+        return shipped[path.name.removesuffix(".yaml")]
+    cause = f"{path} is a folder, not a recipe." if path.is_dir() else f"There is no recipe {path}."
+    raise BadInput(printable(cause), f"Give a YAML file, or one of the shipped recipes: {', '.join(shipped)}.")
+
+
+def _validated(values: dict, problems: Problems) -> Recipe:
+    try:
+        recipe = Recipe.model_validate(tidy(values, problems))
+    except ValidationError as error:
+        problems.add_invalid(error)
+    problems.raise_any()
+    return recipe
+
+
+def _override(values: dict, override: str, problems: Problems) -> dict:
+    name, equals, text = override.partition("=")
+    if not equals or not name.strip():
+        raise BadInput(
+            printable(f"`{override}` is not an override."),
+            'Write key=value with no spaces around the sign, and quote text with spaces: data.trigger="sks dog".',
+        )
+    parts = name.strip().split(".")
+    key: Key = tuple(int(part) if part.isdecimal() and len(part) < 9 else part for part in parts)
+    if not keys.forms(key):
+        unknown = next(key[:length] for length in range(1, len(key) + 1) if not keys.forms(key[:length]))
+        problems.places[unknown] = _COMMAND_LINE
+        if keys.is_list(unknown[:-1]):
+            problems.add(unknown, f"`{keys.dotted(unknown[:-1])}` is a list. Number its item, counting from 0")
+        else:
+            problems.add_unknown(unknown)
+        return values
+    value: Any
+    if text in ("", "null"):
+        value = None
+    elif keys.is_text(key):
+        value = text
+    elif keys.is_list(key) and keys.is_text((*key, 0)) and not (text.startswith("[") and text.endswith("]")):
+        value = [text]
+    else:
+        value = parse(text, problems, key, _COMMAND_LINE)
+    return _assign(values, key, value, problems)
+
+
+def _assign(values: dict, key: Key, value: Any, problems: Problems) -> dict:
+    problems.places = {other: place for other, place in problems.places.items() if other[: len(key)] != key}
+    problems.places[key] = _COMMAND_LINE
+
+    def into(parent: Any, depth: int) -> Any:
+        if depth == len(key):
+            return value
+        part = key[depth]
+        if parent is None and value is None:
+            return None
+        if isinstance(part, str):
+            if not isinstance(parent, dict | None):
+                return parent  # The wrong value that is in the way gets its own message.
+            section = parent or {}
+            return section | {part: into(section.get(part), depth + 1)}
+        items = list(parent) if isinstance(parent, list) else []
+        if part > len(items):
+            problems.add(key, f"`{keys.dotted(key[:depth])}` has no item {part}; the next new one is {len(items)}")
+            return parent
+        item = into(items[part] if part < len(items) else None, depth + 1)
+        items[part : part + 1] = [] if item is None else [item]
+        return items
+
+    return into(values, 0)
