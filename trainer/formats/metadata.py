@@ -1,0 +1,89 @@
+"""What a LoRA file says about itself, for image tools and for `export`."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from trainer.errors import BadInput
+from trainer.families import recognise
+from trainer.families.base import Family
+
+FAMILY = "fitbooth.family"
+CONFIGS = "fitbooth.configs"
+BASE_MODEL = "fitbooth.base_model"
+DORA_FOR_COMFY = "fitbooth.dora_for_comfy"
+ADAPTER_CONFIG = "lora_adapter_metadata"
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+# By the family's title: modelspec's name for it, and kohya's.
+_ARCHITECTURES = {
+    "SD 1.x": ("stable-diffusion-v1", "sd_v1"),
+    "SD 2.x": ("stable-diffusion-v2-512", "sd_v2"),
+    "SDXL": ("stable-diffusion-xl-v1-base", "sdxl_base_v1-0"),
+    "Flux.1-dev": ("flux-1-dev", "flux1"),
+    "Flux.1-schnell": ("flux-1-schnell", "flux1"),
+}
+
+
+def lora_metadata(family: Family, base_model: str, trigger: str | None, title: str, resolution: int) -> dict[str, str]:
+    architecture, version = _ARCHITECTURES[family.title]
+    velocity = family.configs["scheduler"].get("prediction_type") == "v_prediction"
+    if velocity and family.name == "sd":
+        architecture, version = architecture.replace("512", "768-v"), f"{version}_v"
+    flux = family.name == "flux"
+    metadata = {
+        "modelspec.sai_model_spec": "1.0.0",
+        "modelspec.architecture": f"{architecture}/lora",
+        "modelspec.implementation": "https://github.com/black-forest-labs/flux" if flux else "sgm",
+        "modelspec.title": title,
+        "modelspec.resolution": f"{resolution}x{resolution}",
+        "ss_base_model_version": version,
+        "ss_v2": str(family.title == "SD 2.x"),
+        "ss_network_module": "networks.lora_flux" if flux else "networks.lora",
+        # A1111 writes this name into prompts as <lora:NAME:1>.
+        "ss_output_name": re.sub(r"[<>:]", "_", title),
+        "ss_sd_model_name": public_name(base_model),
+        "ss_resolution": str((resolution, resolution)),
+        FAMILY: family.name,
+        BASE_MODEL: public_name(base_model),
+        CONFIGS: json.dumps(_without_paths(family.configs)),
+    }
+    if not flux:
+        metadata["modelspec.prediction_type"] = "v" if velocity else "epsilon"
+    if trigger:
+        metadata["modelspec.trigger_phrase"] = trigger
+        metadata["ss_tag_frequency"] = json.dumps({"subject": {trigger: 1}})
+    return metadata
+
+
+def public_name(model: str) -> str:
+    """A hub id whole, and of a local path only its last part."""
+    if Path(model).exists():
+        return Path(model).absolute().name
+    if _HUB_ID.fullmatch(model) and not model.lower().endswith(".safetensors"):
+        return model
+    return PureWindowsPath(model).name  # splits at both kinds of slash
+
+
+def described_family(path: Path, metadata: Mapping[str, str]) -> Family | None:
+    """The base model's family, if the file is one of ours."""
+    if CONFIGS not in metadata:
+        return None
+    try:
+        return recognise(json.loads(metadata[CONFIGS]))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise BadInput(f"{path} has a damaged description of its base model.", "Name the base with --model.") from None
+
+
+def still_true(metadata: Mapping[str, str]) -> dict[str, str]:
+    """Drops what described the tensors of the file that the metadata came from, such as their alpha and hash."""
+    stale = (ADAPTER_CONFIG, DORA_FOR_COMFY, "ss_network_dim", "ss_network_alpha", "sshs_", "modelspec.hash_")
+    return {key: value for key, value in metadata.items() if not key.startswith(stale)}
+
+
+def _without_paths(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {key: _without_paths(value) for key, value in config.items() if "name_or_path" not in str(key)}
