@@ -67,7 +67,7 @@ def _inspect(stored: Stored) -> Facts | str:
     try:
         picture = decode(stored, _CHECKED_SIDE)
         with stored.open() as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
     except Unreadable as error:
         return str(error)
     transparent = picture.alpha is not None and picture.alpha.getextrema() != (255, 255)

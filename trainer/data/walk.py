@@ -60,7 +60,7 @@ def is_picture(name: str) -> bool:
 
 
 class Companions:
-    """Files that belong to pictures: `a.jpg.txt` or `a.txt` for `a.jpg`, in the same letter case if there is a choice."""
+    """Files that belong to pictures: `a.jpg.txt` or `a.txt` for `a.jpg`, in any letter case, the same one first."""
 
     def __init__(self, owners_and_files: Iterable[tuple[str, str]]) -> None:
         self._exact: dict[str, str] = {}

@@ -45,7 +45,8 @@ class Problems:
         self.add(key, _unknown(key))
 
     def add_invalid(self, error: ValidationError) -> None:
-        for detail in error.errors():
+        # Deepest first: a wrong item says more than the list around it failing each member of a union.
+        for detail in sorted(error.errors(), key=lambda detail: -len(_known_part(detail["loc"]))):
             key = _known_part(detail["loc"])
             if any(found[: len(key)] == key for found in self._found) and detail["type"] != "missing":
                 continue
@@ -109,8 +110,10 @@ def _wrong_value(key: Key, value: Any) -> str:
 def _unknown(key: Key) -> str:
     typed = str(key[-1])[:80]
     name = re.sub(r"[-\s]+", "_", typed.strip().lower())
-    if re.search(r"(^|_)token$", name):
+    if re.fullmatch(r"((hub|hf|access|auth|use_auth|huggingface)_)?token", name):
         return TOKEN_ADVICE
+    if "\xa0" in typed:
+        return "unknown key. Replace the non-breaking spaces on this line with ordinary ones"
     name = _OTHER_NAMES.get(name, name)
     siblings = list(keys.children(key[:-1]))
     if name in siblings:

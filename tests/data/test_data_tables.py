@@ -1,0 +1,56 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import datasets
+import numpy as np
+import pytest
+
+from trainer.data.framing import frame
+
+
+@pytest.fixture(autouse=True)
+def offline(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture
+def table(photos):
+    photos.add("a.png", "b.jpg", size=(48, 32))
+    photos.write("metadata.csv", "file_name,text\na.png,first\nb.jpg,\n")
+    cells = [{"bytes": photos.path(name).read_bytes(), "path": None} for name in ("a.png", "b.jpg")]
+    return datasets.Dataset.from_dict({"image": cells, "text": ["first", None]}).cast_column("image", datasets.Image())
+
+
+@pytest.mark.parametrize("name", ["set.parquet", "saved", "photos"])
+def test_a_dataset_trains_on_what_the_same_folder_would(photos, table, name):
+    table.to_parquet(photos.root / "set.parquet")
+    datasets.DatasetDict(train=table).save_to_disk(photos.root / "saved")
+    folder = photos.catalog()
+    dataset = photos.catalog(source={"images": None, "dataset": photos.root / name})
+    assert [example.caption for example in dataset.subjects] == ["first", "a dog"]
+    assert dataset.fingerprints() == folder.fingerprints()
+    data = photos.recipe().data
+    with ThreadPoolExecutor(4) as pool:
+        pixels = list(pool.map(lambda example: frame(example, data).pixels, dataset.subjects * 4))
+    assert np.array_equal(pixels, [frame(example, data).pixels for example in folder.subjects] * 4)
+
+
+def test_a_rewritten_parquet_file_is_read_again(photos, table):
+    source = {"images": None, "dataset": photos.root / "set.parquet"}
+    table.to_parquet(source["dataset"])
+    before = [example.digest for example in photos.catalog(source=source).subjects]
+    table.select([1, 0]).to_parquet(source["dataset"])
+    assert [example.digest for example in photos.catalog(source=source).subjects] == before[::-1]
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        ({"image_column": "photo"}, "no column `photo`, only image, text"),
+        ({"caption_column": "words"}, "no column `words`"),
+        ({"split": "test"}, "set.parquet cannot be loaded"),
+    ],
+)
+def test_a_wrong_column_or_split_is_named(photos, table, change, told):
+    table.to_parquet(photos.root / "set.parquet")
+    assert told in photos.refusal(source={"images": None, "dataset": photos.root / "set.parquet"} | change)
