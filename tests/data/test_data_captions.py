@@ -4,7 +4,10 @@ from trainer.data.summary import cut_captions
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("text", ["a café,\nat night", "\r\n a cafe\u0301,\r\n\r\nat night \r\n\r\n"])
+@pytest.mark.parametrize(
+    "text",
+    ["a café,\nat night", "\x1b[32ma café,\x1b[0m\xa0at night\x1a", "\r\n a cafe\u0301,\r\n\r\nat night \r\n\r\n"],
+)
 def test_a_caption_is_the_same_however_it_was_saved(photos, encoding, text):
     photos.add("a.png")
     photos.write("a.txt", text, encoding)
@@ -46,6 +49,14 @@ def test_metadata_tables_give_captions(photos, name, text):
     photos.add("a.png", "s/b.png", "c.png")
     photos.write(name, text, "utf-16")
     assert photos.captions() == {"a.png": "007", "s/b.png": "b, c", "c.png": "a dog"}
+
+
+def test_empty_captions_are_not_passed_over_silently(photos):
+    photos.add("a.png")
+    photos.write("a.txt", "")
+    photos.write("metadata.csv", "file_name,text\n")
+    skipped = ["photos/metadata.csv (no rows)", "the caption of photos/a.png (empty, so the prompt is used)"]
+    assert photos.catalog().summary.skipped == skipped
 
 
 def test_a_caption_file_comes_before_a_table_in_a_subfolder(photos):

@@ -36,7 +36,7 @@ def test_a_dataset_trains_on_what_the_same_folder_would(photos, table, name):
 
 
 def test_a_rewritten_parquet_file_is_read_again(photos, table):
-    source = {"images": None, "dataset": photos.root / "set.parquet"}
+    source = {"images": None, "dataset": photos.root / "set [1].parquet"}
     table.to_parquet(source["dataset"])
     before = [example.digest for example in photos.catalog(source=source).subjects]
     table.select([1, 0]).to_parquet(source["dataset"])

@@ -115,6 +115,7 @@ def test_evident_spellings_mean_the_same_in_a_file_and_an_override(read, section
         ("  trigger: {sks}\n", "Put quotes around"),
         ('cache_dir: "D:\\train\\new"\n', "cache_dir (line 6): a backslash inside double quotes"),
         ('cache_dir: "C:\\Users\\me"\n', "Use single quotes"),
+        ("```\n", "Remove the ``` lines"),
         ("hub: true\n", "must be a section"),
         ("seed: \x00\n", "control character on line 6"),
         ("---\nseed: 1\n", "another document"),

@@ -15,7 +15,8 @@ MAX_CAPTION_BYTES = 64 * 1024
 SUFFIXES = (".txt", ".caption")
 COLUMNS = ("text", "caption", "prompt")
 
-_INVISIBLE = re.compile("[\ufeff\u200b\x1a\ud800-\udfff]")
+# Byte-order marks, control characters, and the colour codes of a captioner's redirected output.
+_INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\ufeff\u200b\ud800-\udfff]")
 
 
 def clean(text: str) -> str:

@@ -92,6 +92,8 @@ def _captions(
             broken_tables.append(posixpath.dirname(table))
             continue
         findings.problems += [f"{shown(root, table)}, {problem}." for problem in problems]
+        if not found:
+            findings.skipped.append(f"{shown(root, table)} (no rows)")
         broken_tables += [posixpath.dirname(table)] * bool(problems)
         for name, caption in found.items():
             name = posixpath.normpath(posixpath.join(posixpath.dirname(table), name))
@@ -113,6 +115,8 @@ def _captions(
             caption = "?"
         if caption or any(name.startswith(folder) for folder in broken_tables):
             own[name] = caption or "?"
+        elif sidecar or row:
+            findings.skipped.append(f"the caption of {shown(root, name)} (empty, so the prompt is used)")
     if limit is None:
         findings.skipped += [f"{shown(root, name)} (a caption with no picture)" for name in sidecars.unused()]
         findings.skipped += [

@@ -1,5 +1,6 @@
 """Sources read through the datasets library: a hub id, a parquet file or a folder."""
 
+import glob
 import io
 import os
 import re
@@ -70,6 +71,8 @@ def list_dataset(source: Source, masked: bool, findings: Findings) -> list[Entry
 def _load(source: Source, title: str) -> Any:
     import datasets
 
+    # Otherwise the library calls its download counter even for a local file.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     name = str(source.dataset)
     try:
         if any(Path(name, mark).is_file() for mark in ("state.json", "dataset_dict.json")):
@@ -79,7 +82,7 @@ def _load(source: Source, title: str) -> Any:
                     raise ValueError(f"it has no split {source.split}, only {', '.join(dataset)}")
                 dataset = dataset[source.split]
         elif os.path.isfile(name):
-            dataset = datasets.load_dataset("parquet", data_files=name, split=source.split)
+            dataset = datasets.load_dataset("parquet", data_files=glob.escape(name), split=source.split)
         else:
             dataset = datasets.load_dataset(name, source.config, split=source.split)
     except Exception as error:  # The library passes on whatever the hub, Arrow or a builder raises.

@@ -6,6 +6,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError, YAMLWarning
+from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent, NodeEvent
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from trainer.errors import BadInput
@@ -30,6 +31,7 @@ def parse(text: str, problems: Problems, key: Key = (), place: str | None = None
     name = f"The value of {keys.dotted(key)}" if key else problems.title
     try:
         with warnings.catch_warnings(action="ignore", category=YAMLWarning):
+            _check_size(document.text)
             root = document.yaml.compose(document.text)
         return None if root is None else document.value(root, key)
     except YAMLError as error:
@@ -43,6 +45,16 @@ def parse(text: str, problems: Problems, key: Key = (), place: str | None = None
 
 class _TooLarge(Exception):
     pass
+
+
+def _check_size(text: str) -> None:
+    """Stops at the limit, where composing would first read everything."""
+    depth = values = 0
+    for event in YAML(typ="safe", pure=True).parse(text):
+        depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
+        values += isinstance(event, NodeEvent)
+        if values > MAX_VALUES or depth > MAX_DEPTH:
+            raise _TooLarge
 
 
 class _Document:
@@ -133,6 +145,8 @@ def _syntax_error(name: str, text: str, error: YAMLError) -> BadInput:
     lines = "\n".join(text.split("\n")[max(0, numbers[-1] - 1) : numbers[-1] + 1])
     if "escape" in str(error.problem):
         advice = BACKSLASH_ADVICE
+    elif "```" in lines:
+        advice = "remove the ``` lines around the recipe"
     elif "\t" in lines:
         advice = "replace the tabs with spaces"
     elif "\xa0" in lines:

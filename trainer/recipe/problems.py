@@ -35,20 +35,23 @@ class Problems:
         self.title = title
         self.places: dict[Key, str] = {}
         self._found: dict[Key, str] = {}
+        self._spoiled: set[Key] = set()
 
     def add(self, key: Key, text: str) -> None:
         """Keeps a key's first problem, and none below it: later ones are its consequences."""
         if not any(key[:length] in self._found for length in range(1, len(key) + 1)):
             self._found[key] = text
+            self._spoiled.update(key[:length] for length in range(len(key) + 1))
 
     def add_unknown(self, key: Key) -> None:
-        self.add(key, _unknown(key))
+        # Looking for a near miss is slow, and a file that is no recipe has thousands of unknown keys.
+        self.add(key, _unknown(key) if len(self._found) < MOST_SHOWN else "unknown key")
 
     def add_invalid(self, error: ValidationError) -> None:
         # Deepest first: a wrong item says more than the list around it failing each member of a union.
         for detail in sorted(error.errors(), key=lambda detail: -len(_known_part(detail["loc"]))):
             key = _known_part(detail["loc"])
-            if any(found[: len(key)] == key for found in self._found) and detail["type"] != "missing":
+            if key in self._spoiled and detail["type"] != "missing":
                 continue
             if detail["type"] == "value_error":
                 self.add(key, str(detail["ctx"]["error"]))
