@@ -145,3 +145,19 @@ def test_metadata_tells_image_tools_the_family_and_the_trigger(tmp_path, archite
     assert (metadata["modelspec.architecture"], metadata["ss_base_model_version"]) == (modelspec, version)
     assert list(*json.loads(metadata["ss_tag_frequency"]).values()) == [metadata["modelspec.trigger_phrase"]]
     assert described_family(tmp_path, metadata).configs == family.configs
+
+
+@pytest.mark.parametrize("settings", ["{", '{"lora_alpha": "8"}', '{"lora_alpha": 8, "alpha_pattern": {"(": 1}}'])
+def test_damaged_adapter_settings_are_not_taken_for_a_scale_of_one(tmp_path, settings):
+    save_file(query_lora(), tmp_path / "a.safetensors", {"lora_adapter_metadata": settings})
+    with pytest.raises(BadInput, match="damaged"):
+        read_lora(tmp_path / "a.safetensors", known_family("sd15", "tiny"))
+
+
+def test_a_partial_dora_is_not_written_for_diffusers(tmp_path):
+    family = known_family("sd15", "tiny")
+    tensors = {**query_lora(), f"{QUERY}.dora_scale": torch.ones(32, 1), **query_lora(QUERY.replace("to_q", "to_k"))}
+    save_file(tensors, tmp_path / "a.safetensors")
+    adapter = read_lora(tmp_path / "a.safetensors", family)
+    with pytest.raises(BadInput, match="Only some"):
+        write_diffusers(tmp_path / "b.safetensors", adapter, family, {})

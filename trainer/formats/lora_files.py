@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from trainer.errors import BadInput
 from trainer.families.base import Family
 from trainer.formats.lora_keys import saved_name
 from trainer.formats.lora_reading import DIFFUSERS_FILE, KOHYA_FILE, lora_file, read_lora
@@ -19,6 +20,8 @@ def write_diffusers(path: Path, adapter: Adapter, family: Family, metadata: Mapp
     """Writes the file at `path`. It has no alpha, so it means the same to a loader that ignores metadata."""
     tensors = {}
     for component, layers in adapter.items():
+        if len({update.magnitude is None for update in layers.values()}) > 1:
+            raise BadInput(f"Only some of the {component}'s layers are DoRA, which diffusers cannot load.", "Merge it.")
         for layer, update in layers.items():
             stem = f"{component}.{saved_name(family, component, layer)}"
             tensors[f"{stem}.lora_A.weight"] = update.down

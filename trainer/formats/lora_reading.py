@@ -54,7 +54,10 @@ def read_lora(path: Path, family: Family) -> Adapter:
             raise BadInput(f"{path} changes {stem}, which is no layer that takes a LoRA in {family.title}.", _SAME_BASE)
         _check_entry(path, family, stem, entry, targets(component)[name][0])
         rank = len(entry["down"])
-        scale = entry["alpha"].item() / rank if "alpha" in entry else _peft_scale(settings, component, stem, rank)
+        try:
+            scale = entry["alpha"].item() / rank if "alpha" in entry else _peft_scale(settings, component, stem, rank)
+        except (TypeError, AttributeError, re.error):
+            raise _damaged_settings(path) from None
         for target in targets(component)[name]:
             if target.layer in adapter.get(component, {}):
                 raise BadInput(f"{path} changes {target.layer} twice, under two names.", "Use the original LoRA file.")
@@ -132,7 +135,11 @@ def _peft_settings(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
     try:
         return dict(json.loads(text))
     except (ValueError, TypeError):
-        raise BadInput(f"The adapter settings of {path} are damaged.", "Download or copy it again.") from None
+        raise _damaged_settings(path) from None
+
+
+def _damaged_settings(path: Path) -> BadInput:
+    return BadInput(f"The adapter settings of {path} are damaged.", "Download or copy it again.")
 
 
 def _peft_scale(settings: Mapping[str, Any], component: str, stem: str, rank: int) -> float:

@@ -101,7 +101,12 @@ def _separate_encoder(path: Path, family: Family, encoder: TextEncoder) -> Weigh
 
 def _stock_tokenizer(family: Family, name: str) -> Path:
     encoder = next(encoder for encoder in family.encoders if encoder.tokenizer == name)
-    if isinstance(encoder, T5):
-        return _TokenizerAtTop(_T5_TOKENIZER).tokenizer(name)
-    # OpenCLIP's pads with another token than CLIP-L's.
-    return HubRepository(_CLIP_TOKENIZERS).tokenizer("tokenizer_2" if family.title == "SD 2.x" else name)
+    hub = _TokenizerAtTop(_T5_TOKENIZER) if isinstance(encoder, T5) else HubRepository(_CLIP_TOKENIZERS)
+    try:
+        # OpenCLIP's pads with another token than CLIP-L's.
+        return hub.tokenizer("tokenizer_2" if family.title == "SD 2.x" else name)
+    except BadInput as error:
+        raise BadInput(
+            f"A single file holds no tokenizer. {error.cause}",
+            f"Connect to the network once, or set base.configs to a diffusers folder of {family.title}.",
+        ) from None
