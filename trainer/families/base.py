@@ -37,6 +37,10 @@ class Family(ABC):
     published_dtype: ClassVar[torch.dtype]
     overflows_fp16: ClassVar[bool] = False
     uses_negative_prompt: ClassVar[bool] = True
+    modulation_sources: ClassVar[tuple[str, ...]] = ()
+    """The modules that `modulation_input` runs."""
+    modulation_encoder: ClassVar[str | None] = None
+    """The text encoder whose output it reads."""
 
     def __init__(self, configs: Configs) -> None:
         self.configs = configs
@@ -110,11 +114,6 @@ class Family(ABC):
 
     def modulation_input(self, denoiser: nn.Module, time: Tensor, row: Fields, guidance: float) -> Tensor:
         raise NotImplementedError(f"{self.title} has no modulation layers")
-
-    @property
-    def modulation_fields(self) -> tuple[str, ...]:
-        """The fields of a row that `modulation_input` reads."""
-        return ()
 
     @property
     def zeros_for_no_negative_prompt(self) -> bool:

@@ -33,6 +33,8 @@ class Flux(Family):
     published_dtype = torch.bfloat16
     overflows_fp16 = True
     uses_negative_prompt = False
+    modulation_sources = ("time_text_embed",)
+    modulation_encoder = "text_encoder"
 
     @classmethod
     def recognises(cls, configs: Configs) -> bool:
@@ -110,10 +112,6 @@ class Flux(Family):
 
     def modulation_layers(self, denoiser: nn.Module) -> list[str]:
         return [name for name, _ in denoiser.named_modules() if name.endswith(_MODULATION)]
-
-    @property
-    def modulation_fields(self) -> tuple[str, ...]:
-        return ("text_encoder.pooled",)
 
     def modulation_input(self, denoiser: Any, time: Tensor, row: Fields, guidance: float) -> Tensor:
         pooled = row["text_encoder.pooled"]

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+ADAPTER = "default"
+"""The name under which peft holds it."""
+
 
 @dataclass(frozen=True)
 class LayerUpdate:

@@ -1,0 +1,54 @@
+"""Layers that see no image token, computed ahead for many rows so that their weights stay off the card."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.memory.transport import Transport
+from trainer.weights import LazyTensor
+
+WINDOW_BYTES = 256 << 20
+
+
+class Lookup(nn.Module):
+    value: Tensor
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.value
+
+
+class Modulation:
+    def __init__(
+        self, denoiser: nn.Module, names: Sequence[str], sources: Mapping[Tensor, LazyTensor], dtype: torch.dtype
+    ) -> None:
+        layers: list[Any] = [denoiser.get_submodule(name) for name in names]
+        self._weights = [(sources[layer.weight], sources[layer.bias]) for layer in layers]
+        self._widths = [layer.out_features for layer in layers]
+        self._lookups = {name: Lookup() for name in names}
+        self._dtype = dtype
+        self.elsewhere: dict[str, Transport] = {}
+        """The layers whose blocks are on another card."""
+        for name, lookup in self._lookups.items():
+            denoiser.set_submodule(name, lookup)
+
+    @property
+    def width(self) -> int:
+        return sum(self._widths)
+
+    @property
+    def window_rows(self) -> int:
+        return max(1, WINDOW_BYTES // (self.width * self._dtype.itemsize))
+
+    def compute(self, inputs: Tensor, transport: Transport) -> Tensor:
+        """Every layer's output for each row of `inputs`, side by side, on the host."""
+        table = transport.host_empty([len(inputs), self.width], self._dtype)
+        for columns, layer in zip(table.split(self._widths, dim=1), self._weights, strict=True):
+            columns.copy_(nn.functional.linear(inputs, *(transport.to_device(t.read(), self._dtype) for t in layer)))
+        return table
+
+    def select(self, rows: Tensor) -> None:
+        """Sets what the next forward and backward pass looks up."""
+        for (name, lookup), columns in zip(self._lookups.items(), rows.split(self._widths, dim=1), strict=True):
+            lookup.value = self.elsewhere[name].to_device(columns) if name in self.elsewhere else columns

@@ -1,0 +1,133 @@
+"""Loading each tensor of a finished skeleton straight to its final place and type."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from trainer.memory import quantisation
+from trainer.memory.blocks import Block
+from trainer.memory.linear import FrozenLinear
+from trainer.memory.runner import BlockRunner
+from trainer.memory.streaming import Cargo, Streamer
+from trainer.memory.transport import Transport
+from trainer.weights import LazyTensor
+
+Sources = Mapping[Tensor, LazyTensor]
+"""Where each of a skeleton's parameters gets its values. Keyed by the parameter, which outlives any renaming."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    dtype: torch.dtype
+    trained_dtype: torch.dtype = torch.float32
+    compact: bool = False
+    quantize: str = "none"
+    never_quantised: frozenset[str] = frozenset()
+    streamed: frozenset[str] = frozenset()
+    from_disk: bool = False
+    elsewhere: Mapping[str, Transport] = field(default_factory=dict)
+    """Blocks on other cards."""
+
+
+@dataclass(frozen=True)
+class Placed:
+    module: nn.Module
+    runners: dict[str, BlockRunner]
+    streamer: Streamer | None
+
+
+def place(
+    module: nn.Module,
+    sources: Sources,
+    blocks: Sequence[Block],
+    layout: Layout,
+    transport: Transport,
+    after_block: Callable[[nn.Module], None] = lambda block: None,
+) -> Placed:
+    """The last change to a model: it covers every parameter and buffer that the model has by now."""
+    cargo = list_cargo(module, sources, blocks, layout, transport)
+    runners = {block.name: BlockRunner(module.get_submodule(block.name)) for block in blocks}
+    loaded: dict[LazyTensor, nn.Parameter] = {}
+    for name, items in cargo.items():
+        card = layout.elsewhere.get(name, transport)
+        for item in items:
+            trained = _is_trained(item)
+            if trained or name not in layout.streamed:
+                if item.tensor not in loaded:
+                    values = card.to_device(item.tensor.read(), item.tensor.dtype)
+                    loaded[item.tensor] = nn.Parameter(values, requires_grad=trained)
+                setattr(item.owner, item.attribute, loaded[item.tensor])
+        if name in layout.elsewhere:
+            runners[name].away = card, transport
+        if name:
+            loaded.clear()
+            after_block(module.get_submodule(name))
+    for block_name, _, owner in _modules_by_block(module, blocks):
+        for attribute, buffer in list(owner.named_buffers(recurse=False)):
+            setattr(owner, attribute, layout.elsewhere.get(block_name, transport).to_device(buffer))
+    streamed = [block.name for block in blocks if block.name in layout.streamed]
+    if not streamed:
+        return Placed(module, runners, None)
+    frozen = [[item for item in cargo[name] if not _is_trained(item)] for name in streamed]
+    streamer = Streamer(frozen, transport, layout.from_disk)
+    for index, name in enumerate(streamed):
+        runners[name].fetch = partial(streamer.fetch, index)
+    return Placed(module, runners, streamer)
+
+
+def list_cargo(
+    module: nn.Module, sources: Sources, blocks: Sequence[Block], layout: Layout, transport: Transport
+) -> dict[str, list[Cargo]]:
+    """Settles each parameter's final form. By block, with the rest of the model under the empty name."""
+    cargo: dict[str, list[Cargo]] = {"": [], **{block.name: [] for block in blocks}}
+    tails = {f"{block.name}.{tail}" for block in blocks for tail in block.tails}
+    for block_name, name, owner in _modules_by_block(module, blocks):
+        name = name.removesuffix(".base_layer")
+        for attribute, parameter in list(owner.named_parameters(recurse=False)):
+            source = sources[parameter]
+            tensor = LazyTensor(
+                source.shape, layout.trained_dtype if parameter.requires_grad else layout.dtype, source.read
+            )
+            if isinstance(owner, nn.Linear) and attribute == "weight" and not parameter.requires_grad:
+                owner.__class__ = FrozenLinear
+                assert isinstance(owner, FrozenLinear)
+                owner.is_tail = name in tails
+                may_quantise = bool(block_name) and name not in layout.never_quantised
+                owner.form, tensor = _stored_form(source, layout, may_quantise, transport)
+                if owner.form != "plain":
+                    owner.register_parameter("weight", None)
+                    owner.packed, attribute = parameter, "packed"
+            cargo[block_name].append(Cargo(owner, attribute, tensor))
+    return cargo
+
+
+def _stored_form(
+    source: LazyTensor, layout: Layout, may_quantise: bool, transport: Transport
+) -> tuple[str, LazyTensor]:
+    form = layout.quantize
+    if form != "none" and may_quantise and quantisation.can_quantise(source.shape):
+
+        def read() -> Tensor:
+            return quantisation.quantise(transport.to_device(source.read(), layout.dtype), form)
+
+        return form, LazyTensor((quantisation.packed_bytes(form, source.shape),), torch.uint8, read)
+    if layout.compact and source.dtype.itemsize < layout.dtype.itemsize:
+        return "compact", source
+    return "plain", LazyTensor(source.shape, layout.dtype, source.read)
+
+
+def _is_trained(item: Cargo) -> bool:
+    return bool(getattr(item.owner, item.attribute).requires_grad)
+
+
+def _modules_by_block(module: nn.Module, blocks: Sequence[Block]) -> Iterator[tuple[str, str, nn.Module]]:
+    names, current = {block.name for block in blocks}, ""
+    for name, child in module.named_modules():
+        if name in names:
+            current = name
+        elif not name.startswith(f"{current}."):
+            current = ""
+        yield current, name, child

@@ -1,0 +1,60 @@
+"""Packing a weight into fewer bits through bitsandbytes. Scales and values share one byte tensor."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.errors import BadInput
+
+NF4_BLOCK = 64
+
+
+def bitsandbytes_functions() -> Any:
+    try:
+        import bitsandbytes
+    except Exception as error:  # a broken build fails in many ways, few of them ImportError
+        raise broken_bitsandbytes(error) from None
+    return bitsandbytes.functional
+
+
+def broken_bitsandbytes(error: Exception) -> BadInput:
+    reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return BadInput(
+        f"bitsandbytes does not work here: {reason}",
+        "Run `pip install --upgrade --force-reinstall --no-deps bitsandbytes`, or do without it: "
+        "optimizer.name=adamw memory.quantize=none.",
+    )
+
+
+def can_quantise(shape: tuple[int, ...]) -> bool:
+    return shape[0] > 1 and math.prod(shape) % NF4_BLOCK == 0
+
+
+def packed_bytes(form: str, shape: tuple[int, ...]) -> int:
+    return _scale_bytes(form, shape) + math.prod(shape) // (2 if form == "nf4" else 1)
+
+
+def quantise(weight: Tensor, form: str) -> Tensor:
+    functions = bitsandbytes_functions()
+    if form == "nf4":
+        values, state = functions.quantize_4bit(weight, blocksize=NF4_BLOCK, quant_type="nf4")
+        scales = state.absmax
+    else:
+        values, scales, _ = functions.int8_vectorwise_quant(weight.half())
+    return torch.cat([scales.float().view(torch.uint8), values.reshape(-1).view(torch.uint8)])
+
+
+def expand(packed: Tensor, form: str, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    if form == "compact":
+        return packed.to(dtype)
+    split = _scale_bytes(form, shape)
+    scales, values = packed[:split].view(torch.float32), packed[split:]
+    if form == "nf4":
+        return torch.ops.bitsandbytes.dequantize_4bit(values.view(-1, 1), scales, NF4_BLOCK, "nf4", shape, dtype)
+    return values.view(torch.int8).view(shape).to(dtype).mul_((scales / 127).to(dtype)[:, None])
+
+
+def _scale_bytes(form: str, shape: tuple[int, ...]) -> int:
+    return 4 * (math.prod(shape) // NF4_BLOCK if form == "nf4" else shape[0])

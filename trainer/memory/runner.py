@@ -1,0 +1,69 @@
+"""Takes the place of a block's `forward`, and applies the levers that were chosen for that block."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from trainer.memory.checkpointing import Checkpointing
+from trainer.memory.transport import Transport
+
+FORWARD, BACKWARD = 1, -1
+
+
+class BlockRunner:
+    def __init__(self, block: nn.Module) -> None:
+        self.plain = self.training_forward = block.forward
+        self.trainable = any(parameter.requires_grad for parameter in block.parameters())
+        self.checkpointing: Checkpointing | None = None
+        self.fetch: Callable[[int], None] | None = None
+        self.away: tuple[Transport, Transport] | None = None
+        """For sampling with the block on another card: that card, and the one that the rest is on."""
+        block.forward = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.fetch:
+            self.fetch(FORWARD)
+        if self.away:
+            there, home = self.away
+            args, kwargs = tree_map_only(Tensor, there.to_device, (args, kwargs))
+            return tree_map_only(Tensor, home.to_device, self.plain(*args, **kwargs))
+        if not torch.is_grad_enabled():
+            return self.plain(*args, **kwargs)
+        if self.checkpointing:
+            inputs, structure = tree_flatten((args, kwargs))
+            if self.trainable or any(isinstance(value, Tensor) and value.requires_grad for value in inputs):
+                return self.checkpointing.run(
+                    lambda flat: self._run_flat(flat, structure), inputs, self._before_backward
+                )
+        outputs = self.training_forward(*args, **kwargs)
+        if not self.fetch:
+            return outputs
+        if isinstance(outputs, Tensor):
+            return _OnBackward.apply(self._before_backward, outputs)[0]
+        return _OnBackward.apply(self._before_backward, *outputs)
+
+    def _run_flat(self, inputs: list[Any], structure: Any) -> Any:
+        args, kwargs = tree_unflatten(inputs, structure)
+        return self.training_forward(*args, **kwargs)
+
+    def _before_backward(self) -> None:
+        if self.fetch:
+            self.fetch(BACKWARD)
+
+
+class _OnBackward(torch.autograd.Function):
+    """Autograd runs later operations first, so a block's backward has ended when the previous block's call comes."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Callable[[], None], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        return tuple(tensor.detach() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.call()
+        return None, *gradients

@@ -1,0 +1,98 @@
+"""The one seam through which tensors move between the host and the device."""
+
+import math
+import mmap
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+Copies = Sequence[tuple[Tensor, Tensor]]
+"""Pairs of destination and source."""
+
+Wait = Callable[[], object]
+
+
+def transport_for(device: torch.device) -> "Transport":
+    return CudaTransport(device) if device.type == "cuda" else Transport()
+
+
+class Transport:
+    """For the CPU. It really copies, so that a CPU run has a GPU run's structure and its faults."""
+
+    device = torch.device("cpu")
+    chunk_values = 1 << 17
+    """How many values the optimizer works on at once: here, few enough to stay in the cache."""
+    synchronous = False
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def host_empty(self, shape: Sequence[int], dtype: torch.dtype, pinned: bool = False) -> Tensor:
+        """Taken from the system, since torch rounds pinned memory up to a power of two."""
+        count = math.prod(shape)
+        pages = mmap.mmap(-1, max(count, 1) * dtype.itemsize, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(pages, dtype=dtype)[:count].view(tuple(shape))
+
+    def to_device(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self.empty(tensor.shape, dtype or tensor.dtype).copy_(tensor, non_blocking=tensor.device.type == "cpu")
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        return self.host_empty(tensor.shape, tensor.dtype).copy_(tensor)
+
+    def start(self, copies: Copies) -> Wait:
+        """Starts copies to the device after the work queued so far. Their result is undefined until waited for."""
+        for destination, source in copies:
+            destination.copy_(source)
+        return lambda: None
+
+    def on_host(self) -> "Transport":
+        """For computing on the CPU while the run is on the device."""
+        return Transport()
+
+
+class CudaTransport(Transport):
+    chunk_values = 1 << 23
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._side = torch.cuda.Stream(device)
+        # A copy from pageable memory blocks its caller, which should be queueing kernels meanwhile.
+        self._copier = ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,))
+
+    def host_empty(self, shape: Sequence[int], dtype: torch.dtype, pinned: bool = False) -> Tensor:
+        tensor = super().host_empty(shape, dtype)
+        if pinned:
+            self._pin(tensor)
+        return tensor
+
+    def start(self, copies: Copies) -> Wait:
+        if self.synchronous:
+            return super().start(copies)
+        free = torch.cuda.current_stream(self.device).record_event()
+        if all(source.is_pinned() for _, source in copies):
+            arrived = self._copy(copies, free)
+            return lambda: torch.cuda.current_stream(self.device).wait_event(arrived)
+        pending = self._copier.submit(self._copy, copies, free)
+        return lambda: torch.cuda.current_stream(self.device).wait_event(pending.result())
+
+    def _copy(self, copies: Copies, free: torch.cuda.Event) -> torch.cuda.Event:
+        with torch.cuda.stream(self._side):
+            self._side.wait_event(free)
+            for destination, source in copies:
+                destination.copy_(source, non_blocking=True)
+                destination.record_stream(self._side)
+            return self._side.record_event()
+
+    def _pin(self, tensor: Tensor) -> None:
+        runtime, address = torch.cuda.cudart(), tensor.data_ptr()
+
+        def unpin(pages: object) -> None:
+            torch.cuda.synchronize(self.device)
+            runtime.cudaHostUnregister(address)
+
+        torch.cuda.check_error(runtime.cudaHostRegister(address, tensor.nbytes, 0))
+        # The finaliser holds the storage, so the pages outlive their registration.
+        weakref.finalize(tensor, unpin, tensor.untyped_storage()).atexit = False
