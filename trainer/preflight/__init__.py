@@ -1,0 +1,1 @@
+"""Knowing before launch what a run needs, and choosing how it fits."""

@@ -1,0 +1,63 @@
+"""Memory that CPU kernels take and give back within one call, as the allocator shows it. It only applies on a CPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.preflight.operators import ATTENTION, ATTENTION_BACKWARD, aten
+
+_VECTOR = 16
+_LARGEST_UNFOLDED_INPUT = 20480
+
+
+def cpu_scratch_bytes(func: Any, args: tuple, result: Any) -> int:
+    if func is aten.convolution.default:
+        return _convolution(args[0], args[1], result)
+    if func is aten.convolution_backward.default:
+        return _convolution_backward(*args[:3], wanted=args[-1])
+    if func is ATTENTION:
+        rows, columns = _attention_tile(args[0], args[1])
+        return 4 * torch.get_num_threads() * rows * (columns + 2 + args[0].shape[-1])
+    if func is ATTENTION_BACKWARD:
+        rows, columns = _attention_tile(args[1], args[2])
+        reordered = 0 if args[0].transpose(1, 2).is_contiguous() else args[0].nbytes
+        return reordered + 8 * torch.get_num_threads() * rows * columns
+    if func.name() == "bitsandbytes::optimizer_update_8bit_blockwise":
+        return 7 * args[1].nbytes
+    return 0
+
+
+def _convolution(input: Tensor, weight: Tensor, output: Tensor) -> int:
+    """oneDNN copies its operands into a blocked layout, and its result back."""
+    if _unfolds(input):
+        return _unfolded_bytes(weight, output)
+    source = _blocked(input) if input.shape[1] >= 4 else 0
+    return max(source + weight.nbytes + _blocked(output) - output.nbytes, _blocked(output))
+
+
+def _convolution_backward(gradient: Tensor, input: Tensor, weight: Tensor, wanted: list[bool]) -> int:
+    if _unfolds(input):
+        return _unfolded_bytes(weight, gradient) if wanted[1] else 0
+    operands = _blocked(gradient) + _blocked(input)
+    if wanted[1]:
+        return max(operands, weight.nbytes)
+    return max(operands + weight.nbytes - input.nbytes, _blocked(input))
+
+
+def _unfolds(input: Tensor) -> bool:
+    return input.dtype == torch.float32 and len(input) == 1 and input.numel() <= _LARGEST_UNFOLDED_INPUT
+
+
+def _unfolded_bytes(weight: Tensor, output: Tensor) -> int:
+    return weight.shape[1:].numel() * output.shape[2:].numel() * weight.itemsize if weight.shape[-1] > 1 else 0
+
+
+def _blocked(tensor: Tensor) -> int:
+    channels = tensor.shape[1]
+    return tensor.nbytes // channels * (channels + -channels % _VECTOR)
+
+
+def _attention_tile(query: Tensor, key: Tensor) -> tuple[int, int]:
+    length = query.shape[-2]
+    return min(256 if length >= 768 else 64 if length >= 192 else 32, length), min(512, key.shape[-2])

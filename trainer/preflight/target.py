@@ -1,0 +1,54 @@
+"""The card and the host that a plan is for."""
+
+from dataclasses import dataclass
+
+from trainer.preflight import machine
+from trainer.preflight.cards import GIB, Card, cpu_card, named_card, typical_card, usable_bytes
+from trainer.recipe.schema import Memory
+
+_SYSTEM_SHARE_OF_RAM = 0.1
+_LEAST_SYSTEM_RAM = 1.5
+
+
+@dataclass(frozen=True)
+class Target:
+    card: Card
+    budget: int
+    """Per card."""
+    ram: int
+    """Per host."""
+    local_processes: int = 1
+    free_disk: int | None = None
+    """None when the run is not for this machine."""
+
+
+def described_target(memory: Memory, card_name: str | None = None, processes: int = 1) -> Target:
+    """A named or typical card. With neither a name nor a size, the card that a run here would use."""
+    if card_name is None and memory.vram == "auto":
+        return present_target(memory, 0 if machine.wants_gpu() else None, processes)
+    card = named_card(card_name) if card_name else typical_card(float(memory.vram))
+    ram = _ram(memory)
+    if memory.vram != "auto":
+        return Target(card, usable_bytes(card, memory.vram), ram, processes)
+    return Target(card, ram if card.is_cpu else int(card.usable * GIB), ram, processes)
+
+
+def present_target(memory: Memory, gpu_index: int | None, local_processes: int = 1) -> Target:
+    """What is free now, capped by the recipe's `vram`."""
+    ram = _ram(memory)
+    if gpu_index is None:
+        card, free = cpu_card(), ram
+    else:
+        gpu = machine.read_gpu(gpu_index)
+        card, free = gpu.card, gpu.free
+    cap = free if memory.vram == "auto" else usable_bytes(card, memory.vram)
+    return Target(card, cap if card.is_cpu else min(free, cap), ram, local_processes)
+
+
+def _ram(memory: Memory) -> int:
+    """As with `vram`, a whole number is the installed size and a fraction is the budget itself."""
+    if memory.ram == "auto":
+        return machine.available_ram() + machine.anonymous_memory()
+    if memory.ram != int(memory.ram):
+        return int(memory.ram * GIB)
+    return int((memory.ram - max(_LEAST_SYSTEM_RAM, _SYSTEM_SHARE_OF_RAM * memory.ram)) * GIB)
