@@ -6,6 +6,9 @@ import traceback
 
 import typer
 
+from trainer.cli.export import export
+from trainer.cli.script import script
+from trainer.cli.train import train
 from trainer.errors import Failure
 from trainer.terminal import console, say
 
@@ -15,6 +18,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+for command in (train, export):
+    app.command()(command)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(script)
 
 
 def main() -> None:

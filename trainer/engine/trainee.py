@@ -48,7 +48,7 @@ class Trainee:
         self.updater = Updater(
             trained, recipe.optimizer, transport, pack=recipe.method == "lora", ema=recipe.train.ema, seed=recipe.seed
         )
-        self._changes = changes
+        self.start = changes.start
         self._guidance, self._has_dropout = recipe.train.guidance, recipe.lora.dropout > 0
         self.set_training(True)
 
@@ -87,7 +87,7 @@ class Trainee:
             updates = {
                 name: current_updates(module, transport) for name, module in self.networks.modules() if name in trained
             }
-        return self._changes.start | updates
+        return self.start | updates
 
     def state(self) -> dict[str, Tensor]:
         """Everything that training changes, in place, by name."""

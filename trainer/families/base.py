@@ -159,7 +159,7 @@ class Family(ABC):
         for index, encoder in enumerate(self.encoders):
             # Widths differ, so that one encoder's output cannot pass for the other's.
             width = (128 if size == "mid" else 16) + 16 * index
-            configs[encoder.name].update(encoder.small_config(width))
+            configs[encoder.name].update(encoder.small_config(width, keep_depth=size == "narrow"))
         levels = 2 if size == "tiny" else len(configs["vae"]["block_out_channels"])
         configs["vae"].update(
             block_out_channels=[32 if size == "mid" else 8] * levels,

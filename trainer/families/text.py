@@ -54,7 +54,7 @@ class TextEncoder(ABC):
         """What `encode` gives for one caption."""
 
     @abstractmethod
-    def small_config(self, width: int) -> dict[str, Any]: ...
+    def small_config(self, width: int, keep_depth: bool) -> dict[str, Any]: ...
 
     def build(self, config: dict[str, Any]) -> nn.Module:
         import transformers
@@ -127,13 +127,13 @@ class Clip(TextEncoder):
             shapes["pooled"] = (config["projection_dim" if self._projects else "hidden_size"],)
         return shapes
 
-    def small_config(self, width: int) -> dict[str, Any]:
+    def small_config(self, width: int, keep_depth: bool) -> dict[str, Any]:
         return {
             "hidden_size": width,
             "projection_dim": width,
             "intermediate_size": 2 * width,
             "num_attention_heads": 2,
-            "num_hidden_layers": 3,
+            **({} if keep_depth else {"num_hidden_layers": 3}),
             "vocab_size": BYTE_VOCABULARY,
             "bos_token_id": BYTE_VOCABULARY - 2,
             "eos_token_id": BYTE_VOCABULARY - 1,
@@ -166,6 +166,6 @@ class T5(TextEncoder):
     def output_shapes(self, config: dict[str, Any], options: TextOptions) -> dict[str, tuple[int, ...]]:
         return {"tokens": (options.max_text_tokens, config["d_model"])}
 
-    def small_config(self, width: int) -> dict[str, Any]:
+    def small_config(self, width: int, keep_depth: bool) -> dict[str, Any]:
         sizes = {"d_model": width, "d_ff": 2 * width, "d_kv": width // 2, "num_heads": 2, "num_layers": 3}
         return {**sizes, "vocab_size": BYTE_VOCABULARY}

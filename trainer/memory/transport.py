@@ -25,7 +25,8 @@ class Transport:
     device = torch.device("cpu")
     chunk_values = 1 << 17
     """How many values the optimizer works on at once: here, few enough to stay in the cache."""
-    synchronous = False
+    synchronous = True
+    """Whether `start` has finished its copies when it returns."""
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -55,6 +56,7 @@ class Transport:
 
 class CudaTransport(Transport):
     chunk_values = 1 << 23
+    synchronous = False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

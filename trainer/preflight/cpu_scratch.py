@@ -15,7 +15,7 @@ def cpu_scratch_bytes(func: Any, args: tuple, result: Any) -> int:
     if func is aten.convolution.default:
         return _convolution(args[0], args[1], result)
     if func is aten.convolution_backward.default:
-        return _convolution_backward(*args[:3], wanted=args[-1])
+        return _convolution_backward(args[0], args[1], args[2], wanted=args[-1])
     if func is ATTENTION:
         rows, columns = _attention_tile(args[0], args[1])
         return 4 * torch.get_num_threads() * rows * (columns + 2 + args[0].shape[-1])

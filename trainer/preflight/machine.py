@@ -59,7 +59,7 @@ def available_ram(root: Path = Path("/")) -> int:
     membership = root / "proc/self/cgroup"
     groups = [Path(line.split(":", 2)[2].lstrip("/")) for line in _lines(membership)]
     for controller, limit_file, usage_file, cache_key in _CGROUP_FILES:
-        for group in {parent for group in groups for parent in (group, *group.parents)}:
+        for group in {parent for own in groups for parent in (own, *own.parents)}:
             folder = root / "sys/fs/cgroup" / controller / group
             limit, usage = _lines(folder / limit_file), _lines(folder / usage_file)
             if limit and usage and limit[0].isdigit():

@@ -5,7 +5,7 @@ import importlib.metadata
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from pydantic import TypeAdapter, ValidationError
@@ -15,6 +15,7 @@ from trainer.files import appearing_whole, user_cache
 from trainer.seeds import digest
 
 T = TypeVar("T")
+_adapter: Callable[[Any], TypeAdapter] = cache(TypeAdapter)
 
 
 def remembered(kind: type[T], key: object, compute: Callable[[], T]) -> T:
@@ -25,11 +26,6 @@ def remembered(kind: type[T], key: object, compute: Callable[[], T]) -> T:
     with contextlib.suppress(OSError), appearing_whole(path, durable=False) as hidden:
         hidden.write_bytes(adapter.dump_json(value))
     return value
-
-
-@cache
-def _adapter(kind: type) -> TypeAdapter:
-    return TypeAdapter(kind)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Traces of a shallow copy of the model, cut at its blocks' borders, from which the full model's are pieced together."""
+"""Traces of a shallow copy of the model, cut at its blocks' borders, to be pieced together at full depth."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -113,7 +113,8 @@ class Rehearsal:
         return row
 
     def text(self, live: list[TextEncoder]) -> Fields:
-        family, fields = self.model.family, {}
+        family = self.model.family
+        fields: Fields = {}
         for encoder in family.encoders:
             config, dtype = family.configs[encoder.name], encoder_dtype(family, encoder, self.settings)
             if encoder in live:

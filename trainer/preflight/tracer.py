@@ -32,7 +32,7 @@ class _Allocation:
 
 
 class Tracer(TorchDispatchMode):
-    """Fake tensors all claim to be on the CPU. Their place follows from the transport that made them, or their inputs."""
+    """Fake tensors all claim to be on the CPU. Their place follows from their transport, or their inputs."""
 
     def __init__(self, cuda: bool) -> None:
         super().__init__()

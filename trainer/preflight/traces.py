@@ -62,7 +62,7 @@ class Traces:
             stage = Stage(self.work, settings, self.cuda)
             used = {index for index in (cards or {}).values() if index}
             transports = {0: stage.transport, **{i: TracedTransport(stage.tracer, f"card {i}") for i in used}}
-            places = cards and {name: None if index is None else transports[index] for name, index in cards.items()}
+            places = {name: None if index is None else transports[index] for name, index in (cards or {}).items()}
             with stage.phase() as rehearsal:
                 networks: Networks = rehearsal.load_for_generation(places or None)  # type: ignore[arg-type]
                 stage.tracer.label(networks.placed.module.parameters(), "weights")

@@ -47,7 +47,7 @@ def samples_in(step_folder: Path) -> list[Sample]:
     named = [
         ((int(match[1]), int(match[2])), path)
         for path in step_folder.glob("*.png")
-        if (match := re.fullmatch(r"([0-9]+)-([0-9]+)", path.stem))
+        if (match := re.fullmatch(r"([0-9]+)-([0-9]+)(-[0-9a-f]+)?", path.stem))
     ]
     return [sample for _, path in sorted(named) if (sample := _read(path))]
 

@@ -151,7 +151,7 @@ class Train(Section):
     logit_std: PositiveFloat = key(1.0, "Their standard deviation.")
     min_snr: PositiveFloat | None = key(None, "Gamma of min-SNR loss weighting; 5 is usual.")
     noise_offset: NonNegativeFloat = key(0.0, "Strength of extra noise that is constant over each channel.")
-    guidance: PositiveFloat = key(1.0, "The guidance that Flux.1-dev is told in training.")
+    guidance: NonNegativeFloat = key(1.0, "The guidance that Flux.1-dev is told in training.")
     ema: Annotated[float, Field(gt=0, lt=1)] | None = key(
         None, "Decay of a moving average of the weights, which samples and outputs then use."
     )

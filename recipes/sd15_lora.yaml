@@ -1,0 +1,18 @@
+# A Stable Diffusion 1.5 LoRA of one subject.
+# Any key can be changed on the command line (train.steps=800). docs/recipe.md lists them all.
+model: stable-diffusion-v1-5/stable-diffusion-v1-5
+output_dir: runs/sd15_lora
+data:
+  resolution: 512
+  sources:
+    - images: photos        # or --images; NAME.txt beside a picture is its caption
+      prompt: a photo of sks dog      # or --prompt; for pictures without a caption
+lora:
+  rank: 16
+train:
+  steps: 1000
+  text_encoder: false       # true helps faces; CLIP then stays on the card
+optimizer:
+  lr: 1e-4
+samples:
+  prompts: [a photo of sks dog in a bucket]   # use your own subject's name

@@ -1,0 +1,19 @@
+# All of SDXL's UNet. On 12 GB, preflight keeps the weights in bf16 and says so.
+# Any key can be changed on the command line (train.steps=800). docs/recipe.md lists them all.
+model: stabilityai/stable-diffusion-xl-base-1.0
+output_dir: runs/sdxl_full
+method: full
+data:
+  resolution: 1024
+  sources:
+    - images: photos
+      prompt: a photo of sks dog
+train:
+  steps: 1000
+  save_every: 500
+  keep_checkpoints: 1       # each is 10 to 15 GB
+optimizer:
+  lr: 2e-6
+  max_grad_norm: 0          # without clipping, each weight can be stepped during backward, which 12 GB needs
+samples:
+  prompts: [a photo of sks dog in a bucket]

@@ -1,0 +1,1 @@
+"""Timing the trainer, and checking its plans on real hardware."""

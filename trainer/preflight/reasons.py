@@ -1,0 +1,89 @@
+"""Each of a plan's choices, and why it was made."""
+
+from dataclasses import fields
+
+from trainer.memory.settings import Settings
+from trainer.preflight.levers import pinned
+from trainer.preflight.plan import Plan
+
+_WHEN_ON = {
+    "keep_attention": "attention is the dearest part to recompute, for the fewest bytes",
+    "precompute_modulation": "these layers never see the picture, so they stay off the card",
+    "stream_text_encoder": "the text encoder does not fit whole",
+    "offload_activations": "checkpointing alone leaves too much on the card",
+    "compact_weights": "frozen weights stay in their files' smaller type, which loses nothing",
+    "step_in_backward": "all gradients at once would not fit",
+    "shard": "each card holds a slice of the model",
+    "compile": "the run is long enough to pay for compiling",
+    "vae_on_cpu": "the VAE does not fit on the card; slower, and exact",
+    "tile_samples": "a whole sample cannot be decoded beside the model; the weights are not affected",
+    "vae_tiling": "LOSSY: the VAE fits neither the card nor the host untiled",
+}
+
+
+def choices(plan: Plan) -> list[tuple[str, str, str]]:
+    """Key, value and reason. Levers that are off, and that nobody set, are left out."""
+    values, pins, reasons = plan.memory.model_dump(), pinned(plan.work), _reasons(plan)
+    rows = []
+    for key in (each.name for each in fields(Settings)):
+        reason = "set in the recipe" if key in pins else reasons.get(key)
+        if reason:
+            rows.append((key, str(values[key]).lower(), reason))
+    return rows
+
+
+def trade(plan: Plan) -> str:
+    """One line on what fitting has cost."""
+    settings = plan.settings
+    accuracy = [f"{key}={str(getattr(settings, key)).lower()}" for key in plan.lossy]
+    speed = [
+        f"recomputes {min(settings.checkpointing, plan.blocks)} of {plan.blocks} blocks" * bool(settings.checkpointing),
+        f"streams {min(settings.streamed_blocks, plan.blocks)} from {settings.stream_from.replace('ram', 'RAM')}"
+        * bool(settings.streamed_blocks),
+    ]
+    slower = " and ".join(filter(None, speed))
+    traded = [f"accuracy ({', '.join(accuracy)})"] * bool(accuracy) + [f"speed (it {slower})"] * bool(slower)
+    return ("" if accuracy else "Nothing is lossy. ") + (
+        f"Traded: {'; '.join(traded)}." if traded else "Nothing was traded."
+    )
+
+
+def _reasons(plan: Plan) -> dict[str, str | None]:
+    settings, work, card = plan.settings, plan.work, plan.target.card
+    reasons: dict[str, str | None] = {key: reason for key, reason in _WHEN_ON.items() if getattr(settings, key)}
+    passes = work.passes(settings.micro_batch)
+    precision = {
+        "bf16": "the card computes in bf16",
+        "fp16": "the card has no bf16; the loss is scaled",
+        "fp32": "a CPU is fastest in fp32"
+        if card.is_cpu
+        else f"the card has no bf16, and {work.family.title} overflows in fp16",
+    }
+    reasons |= {
+        "micro_batch": "the whole step in one pass"
+        if passes == 1
+        else f"{passes} passes a step are the fastest that fit",
+        "checkpointing": f"the fastest count of {plan.blocks} that fits"
+        if settings.checkpointing
+        else "every activation fits",
+        "cache_latents": "the VAE is gone before training"
+        if settings.cache_latents
+        else "pictures are encoded at each step",
+        "cache_text": "frozen encoders are gone before training"
+        if settings.cache_text
+        else "captions are encoded at each step",
+        "precision": precision[settings.precision],
+    }
+    if settings.streamed_blocks:
+        reasons["streamed_blocks"] = "copied to the card as they are needed, to make room"
+        reasons["stream_from"] = (
+            "pinned RAM is the fastest source" if settings.stream_from == "ram" else "RAM is short; slower, and exact"
+        )
+    if settings.quantize != "none":
+        reasons["quantize"] = "LOSSY: no exact plan fits this card and host"
+    if settings.master_weights != "fp32":
+        reasons["master_weights"] = "LOSSY: fp32 weights do not fit; updates are rounded stochastically"
+    for key, phase in (("encode_batch", "encode_images"), ("text_batch", "encode_text"), ("sample_batch", None)):
+        if getattr(settings, key) > 1 and (phase is None or phase in plan.phases):
+            reasons[key] = "fits, and keeps the card busy"
+    return reasons

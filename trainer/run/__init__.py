@@ -1,0 +1,1 @@
+"""A real run: its phases, its loop and its folder."""

@@ -1,0 +1,73 @@
+"""Interruptions that a run recovers from, or stops cleanly at."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from trainer.errors import Failure
+
+
+class Setback(Exception):
+    """The run frees everything, repairs the cause, and goes on from its last checkpoint."""
+
+
+class OutOfMemory(Setback):
+    pass
+
+
+class DamagedCache(Setback):
+    pass
+
+
+class Stopped(Failure):
+    def __init__(self, cause: str = "Stopped.", remedy: str = "Run the same command to go on.") -> None:
+        super().__init__(cause, remedy)
+
+
+def as_setback(error: BaseException) -> Setback | None:
+    """A new exception, since the old one's traceback keeps alive the tensors that have to go."""
+    if isinstance(error, Setback):
+        return type(error)(*error.args)
+    # cuBLAS, cuDNN and the driver allocate outside torch's allocator, and fail with plain errors.
+    signs = ("CUDA error: out of memory", "STATUS_ALLOC_FAILED")
+    if isinstance(error, torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(s in str(error) for s in signs)
+    ):
+        return OutOfMemory()
+    return None
+
+
+class StopSignal:
+    """Ctrl-C and SIGTERM. They raise Stopped at once, except where that would leave weights or a save half done."""
+
+    def __init__(self, immediate: bool) -> None:
+        self.received = False
+        self._immediate = immediate
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        before = {kind: signal.signal(kind, self._handle) for kind in (signal.SIGINT, signal.SIGTERM) if is_main_thread}
+        try:
+            yield
+        finally:
+            for kind, handler in before.items():
+                signal.signal(kind, handler)
+
+    @contextmanager
+    def immediate(self, immediate: bool) -> Iterator[None]:
+        before, self._immediate = self._immediate, immediate
+        try:
+            yield
+        finally:
+            self._immediate = before
+
+    def _handle(self, kind: int, frame: Any) -> None:
+        # Only the first raises: under the launcher, one Ctrl-C arrives as both signals.
+        first, self.received = not self.received, True
+        if first and self._immediate:
+            raise Stopped()

@@ -1,0 +1,117 @@
+"""One optimizer step: gradients, their exchange, the guard against non-finite values, and the update."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trainer.engine.trainee import Trainee
+from trainer.errors import Failure
+from trainer.families.text import Fields
+from trainer.memory.checkpointing import seed_dropout
+from trainer.memory.settings import Settings
+from trainer.optim.schedule import rate_multiplier
+from trainer.recipe.schema import Recipe
+from trainer.run.setbacks import StopSignal
+from trainer.run.world import World
+from trainer.seeds import derive_seed
+from trainer.terminal import warn
+
+Passes = Sequence[Sequence[Fields]]
+
+_FIRST_LOSS_SCALE = 2.0**16
+_STEPS_BEFORE_SCALE_GROWS = 1000
+_MOST_BAD_STEPS_IN_A_ROW = 5
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: float | None
+    """None if it, or the gradient, was not finite."""
+    rate: float
+    grad_norm: float | None
+
+
+class Stepper:
+    def __init__(self, trainee: Trainee, recipe: Recipe, settings: Settings, world: World, stop: StopSignal) -> None:
+        self._trainee, self._recipe, self._settings, self._world, self._stop = trainee, recipe, settings, world, stop
+        self._multiplier = rate_multiplier(recipe.optimizer, recipe.train.steps)
+        self._scales_loss = settings.precision == "fp16"
+        self._scale = _FIRST_LOSS_SCALE if self._scales_loss else 1.0
+        self._good_steps = self._bad_steps = 0
+        self.weights_are_whole = True
+        """False while some weights have been updated and others not."""
+
+    def take(self, step: int, passes: Passes) -> Outcome:
+        updater, multiplier = self._trainee.updater, self._multiplier(step)
+        rate = multiplier * (self._recipe.optimizer.lr or 0.0)
+        if self._settings.step_in_backward:
+            self.weights_are_whole = False
+            with updater.stepping_in_backward(multiplier) as squares:
+                total = self._trainee.accumulate(passes)
+            loss, squared = torch.stack([total, torch.stack(squares).sum()]).tolist()
+            norm = math.sqrt(squared)
+        else:
+            loss, norm = self._gradients(step, passes)
+            # An overflow in fp16 replays the step at a lower scale, so that no row is lost to it.
+            while math.isfinite(loss) and not math.isfinite(norm) and self._scale > 1:
+                self._scale, self._good_steps = self._scale / 2, 0
+                loss, norm = self._gradients(step, passes)
+            if math.isfinite(loss + norm):
+                self.weights_are_whole = False
+                rate = updater.step(multiplier, norm, self._scale)
+            else:
+                updater.clear_gradients()
+        self.weights_are_whole = True
+        self._count(step, math.isfinite(loss + norm))
+        return Outcome(loss, rate, norm) if math.isfinite(loss + norm) else Outcome(None, rate, None)
+
+    @property
+    def scalars(self) -> dict[str, Any]:
+        own = {"loss_scale": self._scale, "good_steps": self._good_steps, "bad_steps": self._bad_steps}
+        return {**self._trainee.updater.scalars, **own}
+
+    def restore(self, scalars: dict[str, Any]) -> None:
+        self._trainee.updater.restore(scalars)
+        self._good_steps, self._bad_steps = scalars["good_steps"], scalars["bad_steps"]
+        if self._scales_loss and scalars["loss_scale"] > 1:
+            self._scale = scalars["loss_scale"]
+
+    def _gradients(self, step: int, passes: Passes) -> tuple[float, float]:
+        """Returns the loss and the gradient's norm. Reading them is the step's one wait for the device."""
+        world, updater = self._world, self._trainee.updater
+        seed_dropout(world.device, derive_seed(self._recipe.seed, "dropout", step, world.rank))
+
+        def accumulate() -> torch.Tensor:
+            # No weight changes here, so a stop need not wait for a slow step to end.
+            with self._stop.immediate(world.size == 1):
+                return self._trainee.accumulate(passes, self._scale)
+
+        # Sharded processes wait for each other inside every block, where one that failed could not be heard.
+        loss = accumulate() if self._settings.shard else world.together(accumulate)
+        sharded = [slab for slab in updater.slabs if slab.is_sharded]
+        whole = [slab for slab in updater.slabs if not slab.is_sharded]
+        for gradient in (gradient for slab in sharded if (gradient := slab.gradient) is not None):
+            gradient.mul_(world.size)  # FSDP averages, and the rows' weights already do
+        shared = torch.stack([loss, updater.squared_norm(sharded)])
+        world.add_up([shared, *(gradient for slab in whole if (gradient := slab.gradient) is not None)])
+        total, of_sharded, of_whole = torch.cat([shared, updater.squared_norm(whole)[None]]).tolist()
+        norm = math.sqrt(of_sharded + of_whole) / self._scale
+        if not math.isfinite(norm):
+            updater.clear_gradients()
+        return total, norm
+
+    def _count(self, step: int, is_finite: bool) -> None:
+        self._good_steps, self._bad_steps = (self._good_steps + 1, 0) if is_finite else (0, self._bad_steps + 1)
+        if self._scales_loss and self._good_steps == _STEPS_BEFORE_SCALE_GROWS:
+            self._scale, self._good_steps = self._scale * 2, 0
+        if not is_finite:
+            warn(f"Step {step + 1} had a non-finite loss or gradient, which was kept from the weights.")
+        if self._bad_steps >= _MOST_BAD_STEPS_IN_A_ROW:
+            raise Failure(
+                f"{self._bad_steps} steps in a row had a non-finite loss or gradient. The last checkpoint is intact.",
+                "Likely causes: optimizer.lr is too high, fp16 overflows (try memory.precision=bf16 or fp32), "
+                "or the model's weights are damaged.",
+            )

@@ -1,0 +1,90 @@
+"""The processes of a run. With one, every method is trivial."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor
+
+from trainer.errors import BadInput, Failure
+from trainer.run.setbacks import as_setback
+
+T = TypeVar("T")
+
+# A process that fails ends the others by closing its connections, so no wait needs a limit that a phase could hit.
+_PATIENCE = timedelta(days=30)
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    control: Any = None
+    """A CPU group for decisions, which must not wait for, or allocate on, the GPU."""
+
+    @classmethod
+    def join(cls, device: torch.device) -> "World":
+        size = int(os.environ.get("WORLD_SIZE", "1"))
+        if size == 1:
+            return cls(device)
+        from accelerate import PartialState
+
+        if sys.platform == "linux" and os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost"):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        state = PartialState(cpu=device.type == "cpu", timeout=_PATIENCE)
+        if state.num_processes != size:
+            raise BadInput(
+                f"{size} processes were launched, but accelerate joined {state.num_processes}.",
+                "Launch with one of the files in accelerate_configs/.",
+            )
+        return cls(device, state.process_index, size, distributed.new_group(backend="gloo", timeout=_PATIENCE))
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def share(self, items: Sequence[T]) -> list[T]:
+        return list(items[self.rank :: self.size])
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        distributed.all_gather_object(values, value, group=self.control)
+        return values
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Runs `work` everywhere and waits for all. A setback or failure on any process is raised on all."""
+        problem: Exception | None = None
+        try:
+            result = work()
+        except Exception as error:
+            problem = as_setback(error) or (error if isinstance(error, Failure) and self.size > 1 else None)
+            if problem is None:
+                raise
+        for each in self.gather(problem):
+            if each is not None:
+                raise each
+        return result
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Runs `work` on the first process alone, and gives its result to all."""
+        result: Any = self.together(lambda: work() if self.is_main else None)
+        return self.gather(result)[0]
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """In place, so that no bucket needs memory of its own."""
+        if self.size > 1:
+            for pending in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                pending.wait()
+
+    def leave(self) -> None:
+        if self.size > 1:
+            self.gather(None)
+            distributed.destroy_process_group()
