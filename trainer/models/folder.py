@@ -69,16 +69,16 @@ def read_tokenizer(folder: Path) -> Any:
         raise BadInput(f"{folder} holds no tokenizer.", "Download the model again, with its tokenizer folders.")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # the tokenizers library raises plain Exceptions
         raise BadInput(f"The tokenizer in {folder} cannot be read: {error}", "Download or copy it again.") from None
 
 
 def _read_pickle(path: Path) -> dict[str, LazyTensor]:
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
+        return {name: LazyTensor.of(tensor) for name, tensor in tensors.items()}
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, AttributeError):
         raise BadInput(
             f"{path} is damaged, or holds more than plain tensors and is not safe to load.",
             "Use the model's .safetensors files.",
         ) from None
-    return {name: LazyTensor.of(tensor) for name, tensor in tensors.items()}

@@ -1,7 +1,7 @@
 """Fetching the parts of a hub model one by one, so that preflight downloads no weights."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import huggingface_hub
@@ -25,8 +25,19 @@ class HubRepository:
     def weights(self, component: str, variant: str | None) -> Path:
         """`component` is a subfolder, or empty for the repository's top."""
         prefix = f"{component}/" if component else ""
-        names = [name.removeprefix(prefix) for name in self._files if name.startswith(prefix)]
-        return self._download([prefix + name for name in choose_weight_files(names, variant)]) / component
+
+        def chosen(files: Iterable[str]) -> list[str]:
+            names = [name.removeprefix(prefix) for name in files if name.startswith(prefix)]
+            return [prefix + name for name in choose_weight_files(names, variant)]
+
+        try:
+            wanted = chosen(huggingface_hub.list_repo_files(self.repo, revision=self.revision))
+        except Exception as error:  # the hub's client raises its transport's own types too
+            folder = self.on_this_machine()
+            if folder and chosen(path.relative_to(folder).as_posix() for path in folder.rglob("*")):
+                return folder / component
+            raise self._explain(error) from None
+        return self._download(wanted) / component
 
     def on_this_machine(self) -> Path | None:
         """The folder of what has been downloaded so far."""
@@ -35,16 +46,6 @@ class HubRepository:
             if isinstance(path, str):
                 return Path(path).parent
         return None
-
-    @cached_property
-    def _files(self) -> list[str]:
-        """Asks the hub, and without a connection lists the downloaded copy."""
-        try:
-            return huggingface_hub.list_repo_files(self.repo, revision=self.revision)
-        except Exception as error:  # the hub's client raises its transport's own types too
-            if folder := self.on_this_machine():
-                return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
-            raise self._explain(error) from None
 
     def _download(self, patterns: list[str]) -> Path:
         try:

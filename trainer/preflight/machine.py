@@ -11,10 +11,11 @@ import torch
 from trainer.errors import BadInput
 from trainer.preflight.cards import GIB, Card, card_like
 
-# The limit, the use and the statistics of a control group, in version 2 and version 1.
+# A control group's limit, its use, its file cache and the part of that which cannot be dropped,
+# in version 2 and version 1.
 _CGROUP_FILES = (
-    ("", "memory.max", "memory.current", "file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache"),
+    ("", "memory.max", "memory.current", "file", "shmem"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache", "total_shmem"),
 )
 
 
@@ -58,13 +59,14 @@ def available_ram(root: Path = Path("/")) -> int:
     available = psutil.virtual_memory().available
     membership = root / "proc/self/cgroup"
     groups = [Path(line.split(":", 2)[2].lstrip("/")) for line in _lines(membership)]
-    for controller, limit_file, usage_file, cache_key in _CGROUP_FILES:
+    for controller, limit_file, usage_file, cache_key, shared_key in _CGROUP_FILES:
         for group in {parent for own in groups for parent in (own, *own.parents)}:
             folder = root / "sys/fs/cgroup" / controller / group
             limit, usage = _lines(folder / limit_file), _lines(folder / usage_file)
             if limit and usage and limit[0].isdigit():
-                cache = dict(line.split() for line in _lines(folder / "memory.stat")).get(cache_key, 0)
-                available = min(available, int(limit[0]) - int(usage[0]) + int(cache))
+                statistics = dict(line.split() for line in _lines(folder / "memory.stat"))
+                droppable = int(statistics.get(cache_key, 0)) - int(statistics.get(shared_key, 0))
+                available = min(available, int(limit[0]) - int(usage[0]) + droppable)
     return available
 
 

@@ -2,6 +2,7 @@
 
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from trainer.data.catalog import Catalog, read_catalog
@@ -52,8 +53,9 @@ class Attempt:
             identity, progress = self._progress()
         checkpoint, steps = progress.checkpoint, recipe.train.steps
         if progress.is_finished:
-            is_drawn = world.on_main(lambda: all(p.path.exists() for p in sample_pictures(self.plan, steps, identity)))
-            if checkpoint is None or checkpoint.step < steps or (is_drawn and self.folder.is_published()):
+            pictures = sample_pictures(self.plan, steps, identity)
+            is_complete = world.on_main(lambda: self.folder.is_published() and all(p.path.exists() for p in pictures))
+            if checkpoint is None or checkpoint.step < steps or is_complete:
                 say(f"This run has already finished its {steps} steps. Raise train.steps to go on.")
                 return
         texts, latents = self._encode()
@@ -62,16 +64,17 @@ class Attempt:
             say(f"Resuming from step {first}.")
         elif (self.folder.path / "metrics.jsonl").exists():
             say("The earlier attempt left no checkpoint. Starting from step 0, with new metrics.")
-        world.gather(None)
+        world.on_main(lambda: self.folder.mark_published(False))
         with closing(Journal(self.plan, self.meter, self.data_lines, first, world.is_main)) as journal:
             journal.publish("running")
             try:
                 self._train(texts, latents, identity, progress, journal)
-            except Exception:
+            except BaseException:
                 with suppress(OSError):  # the cause may be a full disk
                     journal.publish("stopped")
                 raise
             journal.publish("finished")
+        world.on_main(lambda: self.folder.mark_published(True))
 
     def _progress(self) -> tuple[dict[str, Any], Progress]:
         work = self.plan.work
@@ -108,7 +111,7 @@ class Attempt:
             trainee = world.together(lambda: Trainee(model, recipe, settings, self.transport, plan.work.start))
             stepper = Stepper(trainee, recipe, settings, world, self.stop)
             if progress.checkpoint:
-                progress.checkpoint.restore(trainee.state())
+                world.together(partial(progress.checkpoint.restore, trainee.state()))
                 stepper.restore(progress.checkpoint.scalars)
         evaluation = Evaluation(plan, model, trainee, texts, world)
         with (

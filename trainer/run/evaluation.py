@@ -1,10 +1,12 @@
 """Looking at the model during training: sample pictures and validation loss. Neither changes a weight."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from trainer.data.catalog import Catalog
 from trainer.data.stream import Draw
@@ -14,7 +16,8 @@ from trainer.models.model import Model
 from trainer.preflight.plan import Plan
 from trainer.run.feed import Feed
 from trainer.run.pictures import Picture, denoised, save_decoded
-from trainer.run.setbacks import DamagedCache, Stopped, as_setback
+from trainer.run.setbacks import DamagedCache, StopSignal, as_setback
+from trainer.run.stepper import Passes
 from trainer.run.texts import Texts
 from trainer.run.world import World
 from trainer.seeds import derive_seed, digest
@@ -43,22 +46,27 @@ class Evaluation:
     def __init__(self, plan: Plan, model: Model, trainee: Trainee, texts: Texts, world: World) -> None:
         self._plan, self._model, self._trainee, self._texts, self._world = plan, model, trainee, texts, world
 
-    def draw(self, pictures: list[Picture]) -> dict[str, Path]:
+    def draw(self, pictures: list[Picture], stop: StopSignal) -> dict[str, Path]:
         """Draws the missing ones, and returns them by label. A failure only costs the pictures."""
-        world, is_sharded = self._world, self._plan.settings.shard
+        world = self._world
         missing = world.on_main(lambda: [picture for picture in pictures if not picture.path.exists()])
 
-        def attempt() -> None:
+        def or_skip(draw: Callable[[], None]) -> None:
             try:
-                self._draw(missing if is_sharded else world.share(missing))
-            except (Stopped, DamagedCache):
+                with stop.immediate(True):
+                    draw()
+            except DamagedCache:
                 raise
             except Exception as error:
-                if is_sharded and not self._has_left_collectives:
-                    raise
                 warn(f"Samples were skipped: {'out of memory' if as_setback(error) else error}")
 
-        world.together(attempt)
+        with self._evaluating():
+            if self._plan.settings.shard:
+                # Sharded blocks need every process in every pass, so only the decoding is shared out.
+                latents = world.share(self._denoise(missing))
+                world.together(lambda: or_skip(lambda: self._decode(latents)))
+            else:
+                world.together(lambda: or_skip(lambda: self._decode(self._denoise(world.share(missing)))))
         return {f"{each.prompt} (seed {each.seed})": each.path for each in missing if each.path.exists()}
 
     def validation_loss(self, catalog: Catalog, feed: Feed) -> float | None:
@@ -73,28 +81,27 @@ class Evaluation:
         quantiles = [(level + 0.5) / levels for _, level in rows]
         total = torch.zeros((), device=self._world.device)
 
-        def add() -> None:
-            for start in range(0, len(rows), _VALIDATION_ROWS_AT_ONCE):
-                part = slice(start, start + _VALIDATION_ROWS_AT_ONCE)
-                for batch in feed.fixed_passes(draws[part], quantiles[part]):
-                    total.add_(self._trainee.loss(batch))
+        def add(passes: Passes) -> None:
+            for batch in passes:
+                total.add_(self._trainee.loss(batch))
 
         with self._evaluating():
-            add() if self._plan.settings.shard else self._world.together(add)
+            for start in range(0, len(rows), _VALIDATION_ROWS_AT_ONCE):
+                part = slice(start, start + _VALIDATION_ROWS_AT_ONCE)
+                passes = self._world.together(partial(feed.fixed_passes, draws[part], quantiles[part]))
+                add(passes) if self._plan.settings.shard else self._world.together(partial(add, passes))
         self._world.add_up([total])
         return total.item() if total.isfinite() else None
 
-    def _draw(self, pictures: list[Picture]) -> None:
-        networks, settings, sampling = self._trainee.networks, self._plan.settings, self._plan.work.samples
-        self._has_left_collectives = False
-        if not pictures:
-            return
-        with self._evaluating():
-            latents = list(denoised("Samples", networks, self._texts, pictures, sampling, settings.sample_batch))
-        self._has_left_collectives = True
-        vae = Vae.for_samples(self._model, settings, networks.transport)
-        for picture, latent in self._world.share(latents) if settings.shard else latents:
-            save_decoded(vae, latent, picture.path, picture.facts(sampling))
+    def _denoise(self, pictures: list[Picture]) -> list[tuple[Picture, Tensor]]:
+        networks, sampling, batch = self._trainee.networks, self._plan.work.samples, self._plan.settings.sample_batch
+        return list(denoised("Samples", networks, self._texts, pictures, sampling, batch))
+
+    def _decode(self, latents: list[tuple[Picture, Tensor]]) -> None:
+        if latents:
+            vae = Vae.for_samples(self._model, self._plan.settings, self._trainee.networks.transport)
+            for picture, latent in latents:
+                save_decoded(vae, latent, picture.path, picture.facts(self._plan.work.samples))
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

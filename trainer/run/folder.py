@@ -52,12 +52,8 @@ class RunFolder:
         with lock:
             if not (self.path / MARKER).exists():
                 self._mark({})
-            for folder in (
-                self.path,
-                self.checkpoints.folder,
-                *self.path.glob("samples/*"),
-                *self.path.glob("cache/*"),
-            ):
+            own = ("checkpoints", "class_images", "samples/*", "cache", "cache/*")
+            for folder in [self.path, *(folder for pattern in own for folder in self.path.glob(pattern))]:
                 sweep_partials(folder)
             yield
 
@@ -75,17 +71,20 @@ class RunFolder:
             )
         has_outputs = all((self.path / name).exists() for name in finished["outputs"]) if finished else False
         if finished and finished["step"] < steps:
-            if not self.checkpoints.path(finished["step"]).exists() and has_outputs and finished["step"] == reached:
+            if checkpoint is None and has_outputs:
                 raise BadInput(
-                    f"train.steps is raised, but {self.path} no longer has the checkpoint of step {reached}.",
+                    f"train.steps is raised, but {self.path} no longer has a checkpoint to go on from.",
                     "Choose another output_dir. To build on the finished LoRA, name it in lora.init.",
                 )
             say(f"This run finished at step {finished['step']}. Its outputs will be replaced at step {steps}.")
         return Progress(checkpoint, is_finished=has_outputs and finished is not None and finished["step"] == steps)
 
     def is_published(self) -> bool:
-        summary = self.path / "summary.json"
-        return (self.path / "README.md").exists() and summary.exists() and b'"finished"' in summary.read_bytes()
+        """Whether the report and the model card of the finished run were written."""
+        return bool(self._marker().get("published"))
+
+    def mark_published(self, published: bool) -> None:
+        self._mark(self._marker() | {"published": published})
 
     def mark_finished(self, identity: dict[str, Any], step: int, outputs: list[str]) -> None:
         self._mark({"finished": {"identity": identity, "step": step, "outputs": outputs}})

@@ -23,6 +23,7 @@ _FREE_TO_CHANGE: dict[str, Any] = {
 }
 _SUBJECTS = "data.sources (the pictures or their captions)"
 _PRIORS = "prior.images (the class images)"
+_SHAPING_THE_DATA = ("data.", "prior", "validation.", "seed")
 
 
 def identity_of(recipe: Recipe, model: Model, catalog: Catalog, start: Adapter) -> dict[str, Any]:
@@ -30,19 +31,23 @@ def identity_of(recipe: Recipe, model: Model, catalog: Catalog, start: Adapter) 
     free = _FREE_TO_CHANGE | ({"lora": True} if recipe.method == "full" else {})
     identity = dict(_flattened(json.loads(recipe.model_dump_json(exclude=free))))
     identity |= {f"model (its {name})": fingerprint(model.weights(name)) for name in family.components}
+    # The run's own class images are drawn again from their seeds, and compared once they are all there.
+    if not (catalog.missing_priors and recipe.prior and recipe.prior.images is None):
+        identity[_PRIORS] = pictures["priors"]
     return identity | {
         "prior": recipe.prior is not None,
+        "validation.hold_out": recipe.validation.hold_out if recipe.validation else 0,
         "base.prediction": family.objective_type.__name__,
         "lora.init": adapter_fingerprint(start),
         _SUBJECTS: pictures["subjects"],
-        _PRIORS: pictures["priors"],
     }
 
 
 def refuse_changes(stored: dict[str, Any], present: dict[str, Any], folder: object) -> None:
     """Keys that only one side has come from another release, or from a section whose presence is itself compared."""
     changed = [key for key in stored if key in present and stored[key] != present[key]]
-    if any(not key.endswith(")") for key in changed):  # a new resolution or trigger changes the data's digest too
+    # A new resolution or trigger changes the data's digest too.
+    if any(key.startswith(_SHAPING_THE_DATA) and key not in (_SUBJECTS, _PRIORS) for key in changed):
         changed = [key for key in changed if key not in (_SUBJECTS, _PRIORS)]
     if changed:
         is_digest = [key.endswith(")") or key == "lora.init" for key in changed]

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from pathlib import Path
 
 import psutil
@@ -31,11 +32,14 @@ def own_device() -> torch.device:
 
 def check_process_count(launcher: list[str], started: int) -> None:
     """`accelerate launch --cpu --num_processes 2`, among others, starts one process and says nothing."""
-    if "launch" not in launcher[:4] or not any("accelerate" in word for word in launcher[:3]):
+    if not re.search(r"accelerate\S*[ .-]launch\b", " ".join(launcher[:4])):
         return
+    from accelerate.commands.config import default_config_file
+
+    default = None if "--cpu" in launcher else default_config_file
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--num_processes", "--num-processes", type=int)
-    parser.add_argument("--config_file", "--config-file", type=Path)
+    parser.add_argument("--config_file", "--config-file", type=Path, default=default)
     flags = parser.parse_known_args(launcher)[0]
     config = YAML(typ="safe").load(flags.config_file) if flags.config_file and flags.config_file.is_file() else {}
     asked = flags.num_processes or int(config.get("num_processes", started))

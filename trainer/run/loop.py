@@ -12,7 +12,7 @@ from trainer.run.evaluation import Evaluation, sample_pictures
 from trainer.run.feed import Feed
 from trainer.run.journal import Journal
 from trainer.run.outputs import Outputs
-from trainer.run.setbacks import Setback, Stopped, StopSignal, as_setback
+from trainer.run.setbacks import Stopped, StopSignal
 from trainer.run.stepper import Stepper
 from trainer.run.stream_check import check_streaming
 from trainer.run.world import World
@@ -44,16 +44,17 @@ class Loop:
             try:
                 self._train(has_outputs)
             except Exception as error:
-                problem = Stopped() if isinstance(error, Stopped) else as_setback(error)
-                # A sharded process that failed alone has left the others waiting inside a block.
-                if problem is None or (self.plan.settings.shard and isinstance(problem, Setback)):
+                problem = Stopped() if isinstance(error, Stopped) else self.world.recoverable(error)
+                if problem is None:
                     raise
             if problem:
                 release(self.world.device)
                 if self.stepper.weights_are_whole and self.journal.step > self.saved_step:
                     self._save(self.journal.step)
                 self.outputs.wait()
-                raise Stopped(f"Stopped. Step {self.saved_step} is saved.") if isinstance(problem, Stopped) else problem
+                if isinstance(problem, Stopped) and self.saved_step:
+                    raise Stopped(f"Stopped. Step {self.saved_step} is saved.")
+                raise problem
 
     def _train(self, has_outputs: bool) -> None:
         recipe, first = self.plan.work.recipe, self.journal.step
@@ -104,10 +105,8 @@ class Loop:
 
     def _sample(self, step: int) -> None:
         if pictures := sample_pictures(self.plan, step, self.identity):
-            # A stop in the middle of swapping in the moving average would leave the weights mixed.
-            interruptible = self.world.size == 1 and not self.plan.work.recipe.train.ema
-            with self.meter.phase("sample"), self.stop.immediate(interruptible):
-                drawn = self.evaluation.draw(pictures)
+            with self.meter.phase("sample"):
+                drawn = self.evaluation.draw(pictures, self.stop)
             release(self.world.device)
             self.journal.show(step, drawn)
             self.outputs.in_background(lambda: self.journal.publish("running"))

@@ -1,5 +1,6 @@
 """Interruptions that a run recovers from, or stops cleanly at."""
 
+import copy
 import signal
 import threading
 from collections.abc import Iterator
@@ -13,6 +14,9 @@ from trainer.errors import Failure
 
 class Setback(Exception):
     """The run frees everything, repairs the cause, and goes on from its last checkpoint."""
+
+    is_shared = False
+    """Whether every process raised it at the same point. Only then can several recover together."""
 
 
 class OutOfMemory(Setback):
@@ -28,10 +32,14 @@ class Stopped(Failure):
         super().__init__(cause, remedy)
 
 
+class Interrupt(BaseException):
+    """What a stop signal raises. It can arrive anywhere, so no `except Exception` may take it for its own error."""
+
+
 def as_setback(error: BaseException) -> Setback | None:
     """A new exception, since the old one's traceback keeps alive the tensors that have to go."""
     if isinstance(error, Setback):
-        return type(error)(*error.args)
+        return copy.copy(error)
     # cuBLAS, cuDNN and the driver allocate outside torch's allocator, and fail with plain errors.
     signs = ("CUDA error: out of memory", "STATUS_ALLOC_FAILED")
     if isinstance(error, torch.OutOfMemoryError) or (
@@ -42,7 +50,7 @@ def as_setback(error: BaseException) -> Setback | None:
 
 
 class StopSignal:
-    """Ctrl-C and SIGTERM. They raise Stopped at once, except where that would leave weights or a save half done."""
+    """Ctrl-C and SIGTERM. They interrupt at once, except where that would leave weights or a save half done."""
 
     def __init__(self, immediate: bool) -> None:
         self.received = False
@@ -54,6 +62,8 @@ class StopSignal:
         before = {kind: signal.signal(kind, self._handle) for kind in (signal.SIGINT, signal.SIGTERM) if is_main_thread}
         try:
             yield
+        except Interrupt:
+            raise Stopped() from None
         finally:
             for kind, handler in before.items():
                 signal.signal(kind, handler)
@@ -62,6 +72,8 @@ class StopSignal:
     def immediate(self, immediate: bool) -> Iterator[None]:
         before, self._immediate = self._immediate, immediate
         try:
+            if immediate and self.received:
+                raise Interrupt()
             yield
         finally:
             self._immediate = before
@@ -70,4 +82,4 @@ class StopSignal:
         # Only the first raises: under the launcher, one Ctrl-C arrives as both signals.
         first, self.received = not self.received, True
         if first and self._immediate:
-            raise Stopped()
+            raise Interrupt()

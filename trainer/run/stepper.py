@@ -54,14 +54,17 @@ class Stepper:
             loss, squared = torch.stack([total, torch.stack(squares).sum()]).tolist()
             norm = math.sqrt(squared)
         else:
-            loss, norm = self._gradients(step, passes)
+            scale = self._scale
+            loss, norm = self._gradients(step, passes, scale)
             # An overflow in fp16 replays the step at a lower scale, so that no row is lost to it.
-            while math.isfinite(loss) and not math.isfinite(norm) and self._scale > 1:
-                self._scale, self._good_steps = self._scale / 2, 0
-                loss, norm = self._gradients(step, passes)
+            while math.isfinite(loss) and not math.isfinite(norm) and scale > 1:
+                scale /= 2
+                loss, norm = self._gradients(step, passes, scale)
             if math.isfinite(loss + norm):
+                if scale != self._scale:
+                    self._scale, self._good_steps = scale, 0
                 self.weights_are_whole = False
-                rate = updater.step(multiplier, norm, self._scale)
+                rate = self._world.together(lambda: updater.step(multiplier, norm, scale))
             else:
                 updater.clear_gradients()
         self.weights_are_whole = True
@@ -70,24 +73,25 @@ class Stepper:
 
     @property
     def scalars(self) -> dict[str, Any]:
-        own = {"loss_scale": self._scale, "good_steps": self._good_steps, "bad_steps": self._bad_steps}
+        scale = self._scale if self._scales_loss else None
+        own = {"loss_scale": scale, "good_steps": self._good_steps, "bad_steps": self._bad_steps}
         return {**self._trainee.updater.scalars, **own}
 
     def restore(self, scalars: dict[str, Any]) -> None:
         self._trainee.updater.restore(scalars)
         self._good_steps, self._bad_steps = scalars["good_steps"], scalars["bad_steps"]
-        if self._scales_loss and scalars["loss_scale"] > 1:
+        if self._scales_loss and scalars["loss_scale"]:
             self._scale = scalars["loss_scale"]
 
-    def _gradients(self, step: int, passes: Passes) -> tuple[float, float]:
+    def _gradients(self, step: int, passes: Passes, scale: float) -> tuple[float, float]:
         """Returns the loss and the gradient's norm. Reading them is the step's one wait for the device."""
         world, updater = self._world, self._trainee.updater
         seed_dropout(world.device, derive_seed(self._recipe.seed, "dropout", step, world.rank))
 
         def accumulate() -> torch.Tensor:
             # No weight changes here, so a stop need not wait for a slow step to end.
-            with self._stop.immediate(world.size == 1):
-                return self._trainee.accumulate(passes, self._scale)
+            with self._stop.immediate(not self._settings.shard):
+                return self._trainee.accumulate(passes, scale)
 
         # Sharded processes wait for each other inside every block, where one that failed could not be heard.
         loss = accumulate() if self._settings.shard else world.together(accumulate)
@@ -98,7 +102,7 @@ class Stepper:
         shared = torch.stack([loss, updater.squared_norm(sharded)])
         world.add_up([shared, *(gradient for slab in whole if (gradient := slab.gradient) is not None)])
         total, of_sharded, of_whole = torch.cat([shared, updater.squared_norm(whole)[None]]).tolist()
-        norm = math.sqrt(of_sharded + of_whole) / self._scale
+        norm = math.sqrt(of_sharded + of_whole) / scale
         if not math.isfinite(norm):
             updater.clear_gradients()
         return total, norm
@@ -112,6 +116,6 @@ class Stepper:
         if self._bad_steps >= _MOST_BAD_STEPS_IN_A_ROW:
             raise Failure(
                 f"{self._bad_steps} steps in a row had a non-finite loss or gradient. The last checkpoint is intact.",
-                "Likely causes: optimizer.lr is too high, fp16 overflows (try memory.precision=bf16 or fp32), "
-                "or the model's weights are damaged.",
+                "Likely causes: optimizer.lr is too high (lower it, in a new output_dir), fp16 overflows "
+                "(try memory.precision=bf16 or fp32), or the model's weights are damaged.",
             )

@@ -32,7 +32,7 @@ from trainer.run.class_images import refuse_stale_class_images
 from trainer.run.folder import RunFolder
 from trainer.run.launch import local_processes, own_device
 from trainer.run.planning import Planner, first_plan, smaller_plan, tightest
-from trainer.run.setbacks import DamagedCache, Setback, StopSignal, as_setback
+from trainer.run.setbacks import DamagedCache, OutOfMemory, StopSignal, as_setback
 from trainer.run.world import World
 from trainer.terminal import console, say, warn
 
@@ -87,9 +87,9 @@ def _persevere(attempt: Attempt, planner: Planner) -> None:
         try:
             return attempt.run()
         except Exception as error:
-            setback = as_setback(error)
-            # Only what all processes have agreed on can be recovered from by all.
-            if setback is None or (world.size > 1 and not isinstance(error, Setback)):
+            setback = world.recoverable(error)
+            if setback is None:
+                _explain_lone_setback(error)
                 raise
         devices.release(world.device)
         if isinstance(setback, DamagedCache):
@@ -107,6 +107,17 @@ def _persevere(attempt: Attempt, planner: Planner) -> None:
         "Memory ran out again under every smaller plan. The last checkpoint is intact.",
         "Close other programs that use the GPU, and run the same command. `fitbooth preflight` shows what fits.",
     )
+
+
+def _explain_lone_setback(error: Exception) -> None:
+    setback = as_setback(error)
+    if isinstance(setback, OutOfMemory):
+        raise DoesNotFit(
+            "One process ran out of memory while the others were waiting for it. The last checkpoint is intact.",
+            "Run the same command with a lower memory.vram.",
+        ) from None
+    if setback:
+        raise Failure("A cache entry is damaged.", "Delete the cache folder, and run the same command.") from None
 
 
 def _free_memory(plan: Plan, world: World) -> int | None:

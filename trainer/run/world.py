@@ -12,7 +12,7 @@ import torch.distributed as distributed
 from torch import Tensor
 
 from trainer.errors import BadInput, Failure
-from trainer.run.setbacks import as_setback
+from trainer.run.setbacks import Interrupt, Setback, Stopped, as_setback
 
 T = TypeVar("T")
 
@@ -56,22 +56,39 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        distributed.all_gather_object(values, value, group=self.control)
+        try:
+            distributed.all_gather_object(values, value, group=self.control)
+        except RuntimeError as error:
+            raise Failure(
+                f"Another process of this run has ended ({str(error).partition('. ')[0]}).",
+                "Its own message says why. The last checkpoint is intact.",
+            ) from None
         return values
 
     def together(self, work: Callable[[], T]) -> T:
-        """Runs `work` everywhere and waits for all. A setback or failure on any process is raised on all."""
+        """Runs `work` everywhere and waits for all. A setback, stop or failure on any process is raised on all.
+
+        `work` must not itself wait for other processes: one that failed could not be heard there.
+        """
         problem: Exception | None = None
         try:
             result = work()
+        except Interrupt:
+            problem = Stopped()
         except Exception as error:
-            problem = as_setback(error) or (error if isinstance(error, Failure) and self.size > 1 else None)
+            problem = error if isinstance(error, Failure) else as_setback(error)
             if problem is None:
                 raise
         for each in self.gather(problem):
+            if isinstance(each, Setback):
+                each.is_shared = True
             if each is not None:
                 raise each
         return result
+
+    def recoverable(self, error: Exception) -> Setback | None:
+        setback = as_setback(error)
+        return setback if setback and (self.size == 1 or setback.is_shared) else None
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Runs `work` on the first process alone, and gives its result to all."""
