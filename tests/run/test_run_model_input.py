@@ -1,0 +1,172 @@
+"""Models as people bring them: damaged, pickled, unsupported, or on a hub that may not supply them."""
+
+import hashlib
+import json
+import os
+import shutil
+import socket
+import threading
+from dataclasses import replace
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+import torch
+from harness import assert_identical
+from huggingface_hub import constants
+from run_helpers import contents
+from safetensors.torch import load_file
+
+from trainer.errors import BadInput
+from trainer.models.folder import choose_weight_files
+from trainer.models.opening import open_model
+
+TOKEN = "hf_" + "s" * 34
+COMMIT = "1" * 40
+VAE = "vae/diffusion_pytorch_model.safetensors"
+
+
+@pytest.fixture
+def own(job, tmp_path):
+    return replace(job, model=shutil.copytree(job.model, tmp_path / "model"))
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("transformer/diffusion_pytorch_model.safetensors", cut_short, "transformer.* truncated"),
+        (VAE, lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "not a whole safetensors"),
+        (VAE, os.remove, "vae holds no weights"),
+        ("vae/config.json", cut_short, "not a valid config"),
+        ("tokenizer/tokenizer.json", cut_short, "tokenizer in .* cannot be read"),
+        ("transformer/config.json", lambda path: path.write_text('{"_class_name": "WanModel"}'), "not supported"),
+    ],
+    ids=["truncated", "pointer", "absent", "config", "tokenizer", "unsupported"],
+)
+def test_a_faulty_model_gets_a_cause_and_a_remedy(own, file, damage, message):
+    damage(own.model / file)
+    with pytest.raises(BadInput, match=message) as refusal:
+        own.run()
+    assert refusal.value.remedy
+
+
+def test_pickles_are_read_only_if_they_hold_plain_tensors(own, tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    tensors, pickle = load_file(own.model / VAE), (own.model / VAE).with_suffix(".bin")
+    (own.model / VAE).unlink()
+    torch.save(tensors, pickle)
+    assert_identical({name: t.read() for name, t in open_model(str(own.model)).weights("vae").items()}, tensors)
+    for held in ({"weight": MakesAFolder()}, {"state_dict": tensors}, [1]):
+        torch.save(held, pickle)
+        with pytest.raises(BadInput, match="more than plain tensors"):
+            own.run()
+    with pytest.raises(BadInput, match="is a pickle"):
+        open_model("model.ckpt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_one_set_of_weight_files_is_chosen():
+    shards = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+    names = [*shards, "model.fp16.safetensors", "pytorch_model.bin", "config.json"]
+    assert choose_weight_files(names, None) == choose_weight_files(names, "bf16") == shards
+    assert choose_weight_files(names, "fp16") == choose_weight_files(names[2:], None) == ["model.fp16.safetensors"]
+
+
+class ModelHub(BaseHTTPRequestHandler):
+    """Serves me/open and me/gated. As on the real hub, a gated model lists its files and refuses them."""
+
+    def do_GET(self):
+        files, parts = self.server.files, self.path.split("?")[0].removeprefix("/api/models").split("/")
+        self.server.tokens.add(self.headers["Authorization"])
+        if parts[2] not in ("open", "gated"):
+            self.answer(404, b"{}", **{"X-Error-Code": "RepoNotFound"})
+        elif parts[3] == "revision":
+            self.answer(200, json.dumps({"id": "me/open", "sha": COMMIT}).encode())
+        elif parts[3] == "tree":
+            tree = [{"type": "file", "path": name, "size": len(data), "oid": oid(data)} for name, data in files.items()]
+            self.answer(200, json.dumps(tree).encode())
+        elif parts[2] == "gated":
+            self.answer(403, b"{}", **{"X-Error-Code": "GatedRepo"})
+        else:
+            data = files["/".join(parts[5:])]
+            self.answer(200, data, ETag=oid(data), **{"X-Repo-Commit": COMMIT})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, **headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *args):
+        pass
+
+
+def only_this_server(address, resolve, host, port, *args, **kwargs):
+    assert (host, port) == address
+    return resolve(host, port, *args, **kwargs)
+
+
+def oid(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub(job, monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), ModelHub) as server:
+        server.files = {path.relative_to(job.model).as_posix(): data for path, data in contents(job.model).items()}
+        server.files["vae/diffusion_pytorch_model.bin"], server.tokens = b"not wanted", set()
+        server.cache, address = tmp_path / "hub", f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(socket, "getaddrinfo", partial(only_this_server, server.server_address, socket.getaddrinfo))
+        monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda seconds: None))
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(server.cache))
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def disconnect(hub):
+    hub.shutdown()
+    hub.server_close()
+
+
+def test_a_hub_model_trains_then_trains_offline_and_the_token_is_written_nowhere(job, hub, capsys):
+    weights = replace(job, model="me/open").run()
+    assert hub.tokens == {f"Bearer {TOKEN}"} and not list(hub.cache.rglob("*.bin"))
+    assert [path for path, data in contents(job.output).items() if TOKEN.encode() in data] == []
+    assert TOKEN not in "".join(capsys.readouterr())
+    disconnect(hub)
+    assert_identical(replace(job, model="me/open").but("offline").run(), weights)
+
+
+@pytest.mark.parametrize(("name", "message"), [("me/gated", "is gated"), ("me/opne", "Check the spelling")])
+def test_a_model_that_the_hub_refuses_is_explained(hub, name, message):
+    with pytest.raises(BadInput, match=message):
+        open_model(name)
+
+
+def test_without_a_network_what_is_not_downloaded_is_blamed_on_the_network(hub):
+    model = open_model("me/open")
+    assert not list(hub.cache.rglob("*.safetensors"))
+    disconnect(hub)
+    for fetch in (lambda: open_model("me/other"), lambda: model.weights("vae"), lambda: model.tokenizer("tokenizer")):
+        with pytest.raises(BadInput, match="Check the network"):
+            fetch()
