@@ -5,6 +5,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import functools
+import gc
 
 import pytest
 
@@ -12,6 +13,13 @@ import pytest
 @pytest.fixture(scope="session", autouse=True)
 def private_user_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("user-cache"))
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """A run collects garbage between phases, and scanning the libraries' objects would take longer than training."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

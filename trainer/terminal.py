@@ -1,4 +1,4 @@
-"""Messages and progress bars. All go to standard error, which leaves standard output to results."""
+"""Messages and progress bars. All go to standard error; only `results` goes to standard output."""
 
 import re
 import time
@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 # Markup is off because messages quote captions and file names.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+results = Console(markup=False, emoji=False, highlight=False)
 
 _SECRET = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s@]+(?=@)")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -6,7 +6,12 @@ import traceback
 
 import typer
 
+from trainer.cli.bench import bench
+from trainer.cli.demo import demo
 from trainer.cli.export import export
+from trainer.cli.init import init
+from trainer.cli.preflight import preflight
+from trainer.cli.sample import sample
 from trainer.cli.script import script
 from trainer.cli.train import train
 from trainer.errors import Failure
@@ -18,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, export):
+for command in (train, preflight, init, sample, export, bench, demo):
     app.command()(command)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(script)
 

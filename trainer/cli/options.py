@@ -9,6 +9,10 @@ from typing import Annotated
 
 import typer
 
+from trainer.errors import BadInput
+from trainer.files import write_text
+from trainer.terminal import say
+
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or a shipped recipe's name.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=800.")]
 Images = Annotated[Path | None, typer.Option(metavar="DIR", help="Train on this folder, not on the recipe's sources.")]
@@ -26,4 +30,22 @@ def importing() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        gc.set_threshold(200_000)
         gc.enable()
+
+
+def check_sizes(*sizes: float | None) -> None:
+    for size in sizes:
+        if size is not None and not 0 < size < 100_000:
+            raise BadInput(f"{size:g} is not a memory size.", "Give it in GB, such as 24.")
+
+
+def write_new(path: Path, text: str) -> None:
+    """Never over a file that says something else, which may be the user's own recipe."""
+    try:
+        if path.exists() and path.read_bytes() != text.encode():
+            raise BadInput(f"{path} already exists.", "Remove it, or give another name.")
+        write_text(path, text)
+    except OSError as error:
+        raise BadInput(f"{path} cannot be written: {error.strerror}.", "Give another name.") from None
+    say(f"Wrote {path}. `fitbooth train` runs it.")

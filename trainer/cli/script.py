@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from trainer.errors import BadInput
-from trainer.files import write_text
+from trainer.cli.options import write_new
 from trainer.terminal import say
 
 
@@ -25,20 +24,10 @@ def script(
         for note in translation.notes:
             say(f"Note: {note}")
         if to_recipe:
-            _write_new(to_recipe.expanduser(), recipe_text(translation.recipe, complete=False))
+            write_new(to_recipe.expanduser(), recipe_text(translation.recipe, complete=False))
     if to_recipe is None:
         from trainer.cli.train import start
 
         if translation.hub_token:
             os.environ["HF_TOKEN"] = translation.hub_token
         start(translation.recipe)
-
-
-def _write_new(path: Path, text: str) -> None:
-    try:
-        if path.exists() and path.read_bytes() != text.encode():
-            raise BadInput(f"{path} already exists.", "Remove it, or give --to-recipe another name.")
-        write_text(path, text)
-    except OSError as error:
-        raise BadInput(f"{path} cannot be written: {error.strerror}.", "Give --to-recipe another name.") from None
-    say(f"Wrote {path}. `fitbooth train` runs it.")

@@ -1,6 +1,6 @@
 """Everything that is loaded for training, and the training step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -14,6 +14,7 @@ from trainer.engine.vae import Vae
 from trainer.families.text import Fields
 from trainer.lora.adapter import Adapter
 from trainer.lora.attach import current_updates, set_dropout
+from trainer.memory.graphs import CudaCapture, Graphs
 from trainer.memory.settings import Settings
 from trainer.memory.sharding import whole
 from trainer.memory.transport import Transport
@@ -51,11 +52,23 @@ class Trainee:
         self.start = changes.start
         self._guidance, self._has_dropout = recipe.train.guidance, recipe.lora.dropout > 0
         self.set_training(True)
+        self.run_pass: Callable[[Fields], Tensor] = self._forward_and_backward
+        if settings.cuda_graphs:
+            self.run_pass = Graphs(self._forward_and_backward, self.networks.placed.module, CudaCapture())
 
     def loss(self, rows: Sequence[Fields]) -> Tensor:
         """The weighted sum of the rows' losses. The rows share a bucket."""
+        return self._loss(self._stack(rows))
+
+    def accumulate(self, passes: Sequence[Sequence[Fields]], loss_scale: float = 1.0) -> Tensor:
+        """Adds the passes' gradients to those held, and returns their loss."""
+        total = self.networks.transport.empty([], torch.float32).zero_()
+        for rows in passes:
+            total += self.run_pass(self._stack(rows) | {"loss_scale": torch.full_like(total, loss_scale)})
+        return total
+
+    def _loss(self, batch: Fields) -> Tensor:
         networks = self.networks
-        batch = stack([self._with_latent(row) for row in rows], networks.transport)
         mean, deviation = batch["latent"].unbind(1)
         latent = mean + deviation * batch["latent_draw"]
         signal, noise = batch["signal_level"].view(-1, 1, 1, 1), batch["noise_level"].view(-1, 1, 1, 1)
@@ -67,14 +80,10 @@ class Trainee:
             error = error * batch["mask"]
         return (error.mean((1, 2, 3)) * batch["weight"]).sum()
 
-    def accumulate(self, passes: Sequence[Sequence[Fields]], loss_scale: float = 1.0) -> Tensor:
-        """Adds the passes' gradients to those held, and returns their loss."""
-        total = self.networks.transport.empty([], torch.float32).zero_()
-        for rows in passes:
-            loss = self.loss(rows)
-            (loss * loss_scale).backward()
-            total += loss.detach()
-        return total
+    def _forward_and_backward(self, batch: Fields) -> Tensor:
+        loss = self._loss(batch)
+        loss.backward(batch["loss_scale"])
+        return loss.detach()
 
     def set_training(self, training: bool) -> None:
         for _, module in self.networks.modules() if self._has_dropout else ():
@@ -100,6 +109,9 @@ class Trainee:
             return self.networks.transport.to_host(whole(tensor))
 
         return {name: LazyTensor(tuple(t.shape), t.dtype, partial(read, t)) for name, t in self.state().items()}
+
+    def _stack(self, rows: Sequence[Fields]) -> Fields:
+        return stack([self._with_latent(row) for row in rows], self.networks.transport)
 
     def _with_latent(self, row: Fields) -> Fields:
         if self.vae is None:

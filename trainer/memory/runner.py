@@ -34,12 +34,12 @@ class BlockRunner:
             return self.plain(*args, **kwargs)
         if self.checkpointing:
             inputs, structure = tree_flatten((args, kwargs))
-            if self.trainable or any(isinstance(value, Tensor) and value.requires_grad for value in inputs):
+            if self.trainable or _any_requires_grad(inputs):
                 return self.checkpointing.run(
                     lambda flat: self._run_flat(flat, structure), inputs, self._before_backward
                 )
         outputs = self.training_forward(*args, **kwargs)
-        if not self.fetch:
+        if not self.fetch or not _any_requires_grad(tree_flatten(outputs)[0]):
             return outputs
         if isinstance(outputs, Tensor):
             return _OnBackward.apply(self._before_backward, outputs)[0]
@@ -52,6 +52,10 @@ class BlockRunner:
     def _before_backward(self) -> None:
         if self.fetch:
             self.fetch(BACKWARD)
+
+
+def _any_requires_grad(values: list[Any]) -> bool:
+    return any(isinstance(value, Tensor) and value.requires_grad for value in values)
 
 
 class _OnBackward(torch.autograd.Function):

@@ -24,6 +24,7 @@ class Settings:
     step_in_backward: bool = False
     shard: bool = False
     compile: bool = False
+    cuda_graphs: bool = False
     encode_batch: int = 1
     text_batch: int = 1
     sample_batch: int = 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -10,6 +11,8 @@ from rich.text import Text
 
 from trainer.memory.settings import Settings
 from trainer.preflight.allowances import Need
+from trainer.preflight.generation import GenerationPlan
+from trainer.preflight.measure import Measurement
 from trainer.preflight.plan import PHASES, Plan, size_text
 from trainer.preflight.reasons import choices, trade
 from trainer.preflight.target import Target
@@ -93,3 +96,24 @@ def _duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.2g} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def show_measurement(plan: Plan, measurement: Measurement, console: Console) -> None:
+    table = _table("Phase", "Traced tensors", "Measured tensors", "Difference")
+    for name, need in plan.phases.items():
+        traced, measured = need.usage.tensor_bytes, measurement.peaks[name].tensor_bytes
+        table.add_row(name, size_text(traced), size_text(measured), f"{(traced - measured) / max(measured, 1):+.1%}")
+    console.print(table)
+
+
+def show_generation(plan: GenerationPlan, console: Console) -> None:
+    facts: Any = plan.as_json()
+    show_phases(plan.stages, plan.targets[0], console)
+    table = _table("Card", "Blocks", "While denoising", "Budget")
+    for index, card in enumerate(facts["cards"]):
+        sizes = size_text(card["denoise_bytes"]), size_text(card["budget_bytes"])
+        table.add_row(f"{index}: {card['card']}", str(card["blocks"]), *sizes)
+    console.print(table)
+    console.print(", ".join(f"{key} {str(value).lower()}" for key, value in facts["memory"].items()))
+    if not plan.excess:
+        console.print("It fits.", style="bold green")

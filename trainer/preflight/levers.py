@@ -64,6 +64,7 @@ def levers_for(work: Workload, target: Target) -> Levers:
         "step_in_backward": [False] + [True] * (not against_stepping_in_backward(work, precision)),
         "shard": [True] if launched_sharded else [False] + [True] * can_shard,
         "compile": [False],
+        "cuda_graphs": [False],
         "cache_latents": [not recipe.data.random_crop],
         "cache_text": [True],
         "stream_text_encoder": [False, True],
@@ -80,6 +81,8 @@ def levers_for(work: Workload, target: Target) -> Levers:
     if pins.get("cache_latents") and recipe.data.random_crop:
         levers.options["cache_latents"] = [False]
         levers.notes.append("memory.cache_latents is off: a random crop differs at every step.")
+    if pins.get("cuda_graphs"):
+        levers.options |= {"offload_activations": [False], "shard": [False]}
     if precision == "fp16" and family.overflows_fp16:
         levers.notes.append(f"{family.title} is known to overflow in fp16. Prefer memory.precision=auto.")
     return levers
@@ -148,6 +151,12 @@ def _refuse_impossible(work: Workload, target: Target, pins: dict[str, Any], pre
         accumulates = work.passes(pins.get("micro_batch", work.rows)) > 1
         if reason := "micro-batches accumulate" if accumulates else against_stepping_in_backward(work, precision):
             refuse("step_in_backward", reason)
+    if pins.get("cuda_graphs"):
+        others = ("streamed_blocks", "offload_activations", "shard", "compile", "stream_text_encoder")
+        if target.card.is_cpu or is_full or work.recipe.lora.dropout or any(pins.get(key) for key in others):
+            refuse(
+                "cuda_graphs", "it takes a GPU and a LoRA without dropout, streaming, offloading, sharding or compiling"
+            )
     if pins.get("shard") and work.processes == 1:
         refuse("shard", "there is only one process")
     if pins.get("shard") and (against := _against_sharding(work, pins)):

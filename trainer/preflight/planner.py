@@ -141,6 +141,10 @@ class _Planner:
             for name in PHASES
             if name in usages
         }
+        if settings.cuda_graphs:  # the graphs' pool keeps a pass's activations for good
+            pool = usages["train"].tensor_bytes - usages["load"].tensor_bytes
+            for name in phases.keys() & {"train", "sample", "save"}:
+                phases[name].allowances["graph pool"] = pool
         around = sum(
             seconds(usage.work, card, settings.precision) * repeats.get(name, 0) for name, usage in usages.items()
         )

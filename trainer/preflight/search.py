@@ -79,7 +79,11 @@ class Search:
         census = estimator.probes.census
         everything = range(len(census.blocks) + 1)
         counts = levers.options["checkpointing"] if "checkpointing" in self._pins else everything
-        can_stream = self._work.recipe.method == "lora" and not variant.shard and "streamed_blocks" not in self._pins
+        can_stream = (
+            self._work.recipe.method == "lora"
+            and not (variant.shard or variant.cuda_graphs)
+            and "streamed_blocks" not in self._pins
+        )
         streamed_counts = everything if can_stream else levers.options["streamed_blocks"]
         leanest = variant.but(
             sample_batch=levers.options["sample_batch"][-1], tile_samples=levers.options["tile_samples"][-1]

@@ -44,7 +44,9 @@ class Stage:
         """A compiled block saves no more than an eager one, and sharding is applied to the counts."""
         with self.tracer.tracing():
             self.tracer.begin()
-            yield Rehearsal(self.work, self.settings.but(compile=False, shard=False), self._model, self.transport)
+            yield Rehearsal(
+                self.work, self.settings.but(compile=False, cuda_graphs=False, shard=False), self._model, self.transport
+            )
 
     def trace(self, run: Callable[[Rehearsal], object]) -> Usage:
         """For a phase that loads a model, and frees it."""

@@ -259,6 +259,9 @@ class Memory(Section):
     step_in_backward: Auto | bool = key("auto", "`method: full`: update each weight as soon as it has a gradient.")
     shard: Auto | bool = key("auto", "Shard the denoiser over the GPUs with FSDP2.")
     compile: Auto | bool = key("auto", "Compile the repeated blocks.")
+    cuda_graphs: Auto | bool = key(
+        "auto", "Replay a LoRA's passes from CUDA graphs. Untried on a GPU, so never chosen."
+    )
     encode_batch: Auto | PositiveInt = key("auto", "Pictures per VAE pass when caching.")
     text_batch: Auto | PositiveInt = key("auto", "Captions per encoder pass when caching.")
     sample_batch: Auto | PositiveInt = key("auto", "Samples or class images denoised at once.")

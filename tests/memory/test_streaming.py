@@ -1,0 +1,113 @@
+"""Streaming through a transport on which a missing wait or an early reuse gives NaN."""
+
+import functools
+
+import pytest
+from harness import assert_same_weights, photos, run
+
+from trainer.errors import Failure
+from trainer.memory import streaming
+from trainer.memory.runner import BlockRunner
+from trainer.memory.transport import Transport
+
+
+class LateTransport(Transport):
+    """A copy destroys its destination at once, and arrives only when it is waited for."""
+
+    def start(self, copies):
+        for destination, _ in copies:
+            destination.fill_(float("nan") if destination.is_floating_point() else 255)
+        return lambda: Transport.start(self, copies)
+
+
+class FaultyTransport(Transport):
+    """Its asynchronous copies arrive wrong."""
+
+    synchronous = False
+
+    def start(self, copies):
+        wait = super().start(copies)
+        for destination, _ in () if self.synchronous else copies:
+            destination[: len(destination) // 2] = 0
+        return wait
+
+
+@pytest.fixture(scope="module")
+def trained(tiny, tmp_path_factory):
+    subjects = photos(tmp_path_factory.mktemp("sks"), 2)
+
+    def train(family="flux1-dev", transport=LateTransport, **memory):
+        output = tmp_path_factory.mktemp("run")
+        sections = {"memory": memory, "train": {"batch_size": 2}, "samples": {"prompts": ["a"], "steps": 1, "every": 2}}
+        return run(tiny(family), subjects, output, transports=lambda device: transport(), **sections)
+
+    train.resident = functools.cache(train)
+    return train
+
+
+@pytest.mark.parametrize(
+    ("family", "memory"),
+    [
+        ("flux1-dev", {"streamed_blocks": 1}),
+        ("flux1-dev", {"streamed_blocks": 3, "checkpointing": 2, "micro_batch": 1}),
+        ("flux1-dev", {"streamed_blocks": "all"}),
+        (
+            "flux1-dev",
+            {"streamed_blocks": "all", "checkpointing": "all", "stream_from": "disk", "stream_text_encoder": True},
+        ),
+        (
+            "flux1-dev",
+            {
+                "streamed_blocks": "all",
+                "checkpointing": "all",
+                "precompute_modulation": True,
+                "offload_activations": True,
+            },
+        ),
+        ("flux1-dev", {"checkpointing": "all", "offload_activations": True}),
+        ("sdxl", {"streamed_blocks": "all"}),
+        ("sdxl", {"streamed_blocks": 7, "checkpointing": 5, "stream_from": "disk"}),
+    ],
+)
+def test_streamed_blocks_train_the_same_weights(trained, family, memory):
+    assert_same_weights(trained.resident(family), trained(family, **memory))
+
+
+@pytest.mark.parametrize("quantize", ["int8", "nf4"])
+def test_quantised_blocks_stream_too(trained, quantize):
+    levers = {"streamed_blocks": "all", "checkpointing": 2, "precompute_modulation": True, "offload_activations": True}
+    assert_same_weights(trained(quantize=quantize), trained(quantize=quantize, **levers))
+
+
+def without_waiting(monkeypatch):
+    def fetch(self, index, direction):
+        self._request(index)
+
+    monkeypatch.setattr(streaming.Streamer, "fetch", fetch)
+
+
+def reusing_the_slot_in_use(monkeypatch):
+    monkeypatch.setattr(streaming, "SLOTS", 1)
+
+
+def without_fetching_for_backward(monkeypatch):
+    monkeypatch.setattr(BlockRunner, "_before_backward", lambda self: None)
+
+
+@pytest.mark.parametrize("fault", [without_waiting, reusing_the_slot_in_use, without_fetching_for_backward])
+def test_these_tests_catch_a_careless_streamer(trained, monkeypatch, fault):
+    resident = trained.resident("flux1-dev")
+    fault(monkeypatch)
+    with pytest.raises((AssertionError, Failure)):
+        assert_same_weights(resident, trained(streamed_blocks="all"))
+
+
+def test_a_mismatch_in_the_first_pass_falls_back_to_plain_copies(trained, capsys):
+    assert_same_weights(trained.resident("flux1-dev"), trained(transport=FaultyTransport, streamed_blocks="all"))
+    assert "Going on with plain copies" in capsys.readouterr().err
+
+
+def test_sound_copies_pass_the_first_check_silently(trained, capsys):
+    transport = type("Asynchronous", (LateTransport,), {"synchronous": False})
+    assert_same_weights(trained.resident("flux1-dev"), trained(transport=transport, streamed_blocks="all"))
+    assert "plain copies" not in capsys.readouterr().err

@@ -1,0 +1,73 @@
+"""A step's arithmetic, memory traffic, operator calls and waits for the device, counted on fake tensors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest.mock import patch
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from trainer.bench.contenders import Step, our_step, stock_step
+from trainer.bench.stock import StockSetting
+from trainer.preflight.plan import Plan
+from trainer.preflight.stage import Stage, weightless_model
+
+
+@dataclass(frozen=True)
+class Counts:
+    flops: float
+    bytes_moved: float
+    operators: int
+    synchronisations: int
+    tensor_bytes: int
+
+
+def count_ours(plan: Plan) -> Counts:
+    eager = replace(plan, settings=plan.settings.but(compile=False, cuda_graphs=False))
+    stage = Stage(plan.work, eager.settings, cuda=not plan.target.card.is_cpu)
+    model = weightless_model(plan.work, stage.transport)
+    return _count(stage, our_step(eager, model, stage.transport, stage.tracer.tracing)[0])
+
+
+def count_stock(plan: Plan, setting: StockSetting) -> Counts:
+    """An NF4 base does not trace, so it is counted as unquantised, which flatters it."""
+    stage = Stage(plan.work, plan.settings, cuda=not plan.target.card.is_cpu)
+    model = weightless_model(plan.work, stage.transport)
+    return _count(stage, stock_step(plan, model, stage.transport, replace(setting, nf4=False), stage.tracer.tracing))
+
+
+def least_flops(plan: Plan) -> float:
+    """Forward and backward with nothing recomputed."""
+    return count_ours(replace(plan, settings=plan.settings.but(checkpointing=0, streamed_blocks=0))).flops
+
+
+def _count(stage: Stage, step: Step) -> Counts:
+    with stage.tracer.tracing(), _Waits().counting() as waits:
+        step()  # the stock optimizer makes its state in the first
+        stage.tracer.begin()
+        waits.count = 0
+        step()
+    usage = stage.usage()
+    return Counts(usage.work.flops, usage.work.bytes_moved, int(usage.work.operators), waits.count, usage.tensor_bytes)
+
+
+class _Waits(TorchFunctionMode):
+    """Counts reads of a value, answering each with ones, and bitsandbytes' own synchronisations."""
+
+    count = 0
+
+    @contextmanager
+    def counting(self) -> Iterator["_Waits"]:
+        with self, patch("bitsandbytes.optim.optimizer.sync_gpu", self._note):
+            yield self
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func not in (Tensor.item, Tensor.tolist):
+            return func(*args, **kwargs or {})
+        self._note(args[0])
+        return [1.0] * len(args[0]) if args[0].ndim else 1.0
+
+    def _note(self, tensor: Tensor) -> None:
+        self.count += 1

@@ -1,0 +1,98 @@
+"""`fitbooth preflight`."""
+
+import json
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+
+from trainer.cli.options import AsJson, Images, Overrides, Prompt, RecipeName, check_sizes, importing, write_new
+from trainer.errors import BadInput
+from trainer.recipe.reader import read_recipe
+from trainer.recipe.schema import Recipe
+from trainer.recipe.writer import recipe_text
+from trainer.terminal import printable, results, say
+
+if TYPE_CHECKING:
+    from trainer.preflight.plan import Plan
+
+
+def preflight(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    images: Images = None,
+    prompt: Prompt = None,
+    vram: Annotated[list[float] | None, typer.Option(metavar="GB", help="A card's size. Repeat to compare.")] = None,
+    ram: Annotated[float | None, typer.Option(metavar="GB", help="The host's RAM.")] = None,
+    card: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Such as 'RTX 3060', V100 or cpu.")] = None,
+    gpus: Annotated[int, typer.Option(min=1, max=1024, help="How many such cards.")] = 1,
+    as_json: AsJson = False,
+    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the recipe with its plan filled in.")] = None,
+    measure: Annotated[bool, typer.Option("--measure", help="Also run the plan here, with random weights.")] = False,
+) -> None:
+    """Say whether a recipe fits a card, and how. Needs no GPU and no weights."""
+    check_sizes(*(vram or ()), ram)
+    cards: list[tuple[str | None, float | None]] = list(product(card or [None], vram or [None]))  # type: ignore[list-item]
+    if len(cards) > 1 and (save or measure):
+        raise BadInput("--save and --measure take one card.", "Give --vram or --card once.")
+    if measure and gpus > 1:
+        raise BadInput("--measure runs one process.", "Leave out --gpus.")
+    given = read_recipe(recipe, overrides or (), images, prompt)
+    plans, measured = plan_and_show(given, cards, ram, gpus, as_json), {}
+    if measure and plans[0].fits:
+        measured = _measure(plans[0], None if as_json else results)
+    from trainer.preflight.advice import refusal, suggest
+
+    suggestions = [[] if plan.fits else suggest(plan) for plan in plans]
+    if as_json:
+        answers = [
+            plan.as_json() | measured | {"suggestions": each} for plan, each in zip(plans, suggestions, strict=True)
+        ]
+        print(json.dumps(answers[0] if len(plans) == 1 else answers, indent=2))
+    for plan, each in zip(plans, suggestions, strict=True):
+        if not plan.fits:
+            raise refusal(plan, each)
+    if save:
+        write_new(save, recipe_text(given.but(memory=plans[0].memory), complete=False))
+
+
+def plan_and_show(
+    recipe: Recipe,
+    cards: list[tuple[str | None, float | None]],
+    ram: float | None = None,
+    gpus: int = 1,
+    quiet: bool = False,
+) -> list["Plan"]:
+    with importing():
+        from trainer.preflight.display import show_comparison, show_plan
+        from trainer.preflight.inquiry import Inquiry
+
+    inquiry = Inquiry.of(recipe, gpus)
+    for line in inquiry.data_lines:
+        say(line) if quiet else results.print(printable(line), soft_wrap=True)
+    plans = [inquiry.plan(name, size, ram) for name, size in cards]
+    if not quiet:
+        show_plan(plans[0], results) if len(plans) == 1 else show_comparison(plans, results)
+    return plans
+
+
+def _measure(plan: "Plan", console: Console | None) -> dict[str, Any]:
+    from trainer.preflight.display import show_measurement
+    from trainer.preflight.measure import measure
+    from trainer.run.device import configure_allocator, take
+    from trainer.run.launch import own_device
+
+    configure_allocator()
+    device = own_device()
+    if plan.target.card.is_cpu:
+        device = type(device)("cpu")
+    elif device.type == "cpu":
+        raise BadInput(f"There is no GPU here to measure a plan for the {plan.target.card.name} on.", "Add --card cpu.")
+    take(device)
+    measurement = measure(plan, device)
+    if console:
+        show_measurement(plan, measurement, console)
+    return {"measured": {name: asdict(peak) for name, peak in measurement.peaks.items()}, "measured_on": device.type}
