@@ -6,6 +6,7 @@ import psutil
 import pynvml
 import pytest
 import torch
+from harness import unplanned
 
 from trainer.errors import BadInput, DoesNotFit
 from trainer.preflight import machine
@@ -97,23 +98,29 @@ def test_the_plan_is_for_the_tightest_card_and_host():
 
 
 def test_a_disk_too_small_for_the_result_is_refused_before_training(job, monkeypatch):
-    from harness import unplanned
-
     monkeypatch.setattr(planning, "free_disk", lambda path: 100)
     with pytest.raises(DoesNotFit, match="The disk has"):
         job.run(lambda work, target: replace(unplanned(work, target), disk={"output": 101}))
 
 
-@pytest.mark.parametrize("fault", ["import", "kernel"])
+@pytest.mark.parametrize("fault", ["absent", "kernel"])
 def test_a_broken_bitsandbytes_is_named_before_anything_loads(job, monkeypatch, fault):
     import bitsandbytes
 
     def kernel(*args):
         raise RuntimeError("the native library did not load\nmany more lines")
 
-    if fault == "import":
+    if fault == "absent":
         monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     monkeypatch.setattr(bitsandbytes.functional, "optimizer_update_8bit_blockwise", kernel)
     with pytest.raises(BadInput, match=r"bitsandbytes does not work here: .*\n.*optimizer\.name=adamw"):
         job.but(optimizer={"name": "adamw8bit"}).run()
     assert not list(job.output.glob("cache/*-v1"))
+
+
+def test_a_bitsandbytes_that_fails_to_import_is_named_whatever_the_optimizer(job, monkeypatch, tmp_path):
+    (tmp_path / "bitsandbytes.py").write_text("raise RuntimeError('CUDA Setup failed')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "bitsandbytes")
+    with pytest.raises(BadInput, match=r"CUDA Setup failed\nReinstall"):
+        job.run()

@@ -56,6 +56,7 @@ def train(
         stack.enter_context(stop.listening())
         world.on_main(lambda: check_trackers(recipe.logging))
         world.on_main(lambda: check_hub(recipe.hub))
+        world.together(devices.check_bitsandbytes_imports)
         model = model or open_model(recipe.model, recipe.base)
         recipe, multiple = with_defaults(recipe, model.family), model.family.pixel_multiple
         world.on_main(lambda: stack.enter_context(folder.claimed()))
