@@ -1,13 +1,11 @@
 """A step's arithmetic, memory traffic, operator calls and waits for the device, counted on fake tensors."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 from unittest.mock import patch
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch._subclasses.fake_tensor import FakeTensor
 
 from trainer.bench.contenders import Step, our_step, stock_step
 from trainer.bench.stock import StockSetting
@@ -44,30 +42,17 @@ def least_flops(plan: Plan) -> float:
 
 
 def _count(stage: Stage, step: Step) -> Counts:
-    with stage.tracer.tracing(), _Waits().counting() as waits:
+    waits = []
+
+    def read(tensor: Tensor) -> Any:
+        waits.append(tensor.shape)
+        return [1.0] * len(tensor) if tensor.ndim else 1.0
+
+    reading = patch.multiple(FakeTensor, item=read, tolist=read)
+    with stage.tracer.tracing(), reading, patch("bitsandbytes.optim.optimizer.sync_gpu", read):
         step()  # the stock optimizer makes its state in the first
         stage.tracer.begin()
-        waits.count = 0
+        waits.clear()
         step()
     usage = stage.usage()
-    return Counts(usage.work.flops, usage.work.bytes_moved, int(usage.work.operators), waits.count, usage.tensor_bytes)
-
-
-class _Waits(TorchFunctionMode):
-    """Counts reads of a value, answering each with ones, and bitsandbytes' own synchronisations."""
-
-    count = 0
-
-    @contextmanager
-    def counting(self) -> Iterator["_Waits"]:
-        with self, patch("bitsandbytes.optim.optimizer.sync_gpu", self._note):
-            yield self
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func not in (Tensor.item, Tensor.tolist):
-            return func(*args, **kwargs or {})
-        self._note(args[0])
-        return [1.0] * len(args[0]) if args[0].ndim else 1.0
-
-    def _note(self, tensor: Tensor) -> None:
-        self.count += 1
+    return Counts(usage.work.flops, usage.work.bytes_moved, int(usage.work.operators), len(waits), usage.tensor_bytes)

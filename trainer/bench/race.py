@@ -24,7 +24,9 @@ from trainer.run.setbacks import as_setback
 _WARM_UP_STEPS = 2
 
 
-def race(case: Case, present: Target, device: torch.device, steps: int, share: float | None = None) -> dict[str, Any]:
+def race(
+    case: Case, present: Target, device: torch.device, steps: int, share: float | None = None, with_counts: bool = True
+) -> dict[str, Any]:
     """With `share`, the budget is that much of what our own step needs with no checkpointing."""
     plan = budgeted_plan(case, present, share)
     model, transport = case.model(stored_dtype(present)), transport_for(device)
@@ -42,9 +44,12 @@ def race(case: Case, present: Target, device: torch.device, steps: int, share: f
     else:  # step by step in turn, so that other load on the machine hits both alike
         our_seconds, stock_seconds = _medians([ours, stock_step(plan, model, transport, setting)], device, steps)
     release(device)
-    result, rate = counted(plan, setting), _matmul_rate(device, plan.settings.dtype)
+    result: dict[str, Any] = {"ours": {"setting": _describe(plan)}, "stock": {"setting": str(setting)}}
+    result, rate = counted(plan, setting) if with_counts else result, _matmul_rate(device, plan.settings.dtype)
     for side, seconds, peak in (("ours", our_seconds + extra, our_peak), ("stock", stock_seconds, stock_peak)):
-        result[side] |= {"seconds": seconds, "peak_bytes": peak, "matmul_share": result[side]["flops"] / seconds / rate}
+        result[side] |= {"seconds": seconds, "peak_bytes": peak}
+        if with_counts:
+            result[side]["matmul_share"] = result[side]["flops"] / seconds / rate
     ratio = stock_seconds / (our_seconds + extra)
     return {"case": case.name, "device": present.card.name, "ratio": ratio, "matmul_flops_per_second": rate, **result}
 

@@ -7,6 +7,7 @@ import traceback
 import typer
 
 from trainer.cli.bench import bench
+from trainer.cli.check import check
 from trainer.cli.demo import demo
 from trainer.cli.export import export
 from trainer.cli.init import init
@@ -23,7 +24,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, preflight, init, sample, export, bench, demo):
+for command in (train, preflight, init, sample, export, bench, check, demo):
     app.command()(command)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(script)
 

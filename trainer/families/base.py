@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from trainer.families.text import Fields, TextEncoder
 from trainer.memory.blocks import Block
+from trainer.memory.quantisation import check_bitsandbytes_imports
 from trainer.objectives import Objective
 
 Config = dict[str, Any]
@@ -147,6 +148,7 @@ class Family(ABC):
 
     def skeleton(self, component: str) -> nn.Module:
         """A frozen component whose parameters have shapes and no values."""
+        check_bitsandbytes_imports()
         with torch.device("meta"):
             return self.build(component).requires_grad_(False)
 

@@ -27,13 +27,35 @@ class FrozenLinear(nn.Linear):
 
     def updated(self, input: Tensor, down: Tensor | None, up: Tensor | None, scale: float) -> Tensor:
         """The layer's output with `scale * up @ down` added to its weight."""
+        if torch.compiler.is_compiling() and self.form != "plain":
+            # The compiler would be free to save the expanded weight.
+            return _uncompiled(self, input, down, up, scale)
         if torch.compiler.is_compiling():
-            output = nn.functional.linear(input, self.dense_weight(input.dtype), self.bias)
+            if self.is_tail and replay.tails_are_unused():
+                output = _OnlyBackward.apply(input, self.weight)
+            else:
+                output = nn.functional.linear(input, self.weight, self.bias)
             if down is None or up is None:
                 return output
             return output + (input @ down.to(input.dtype).T) @ (up * scale).to(input.dtype).T
         rows = input.reshape(-1, self.in_features)
         return _Product.apply(rows, down, up, self, scale).view(*input.shape[:-1], self.out_features)
+
+
+_uncompiled = torch._disable_dynamo(FrozenLinear.updated)
+
+
+class _OnlyBackward(torch.autograd.Function):
+    """A linear layer whose output nothing reads, in a form that the compiler can trace."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return input.new_zeros(*input.shape[:-1], len(weight))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ ctx.saved_tensors[0], None
 
 
 class _Product(torch.autograd.Function):

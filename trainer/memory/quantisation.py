@@ -1,5 +1,6 @@
 """Packing a weight into fewer bits through bitsandbytes. Scales and values share one byte tensor."""
 
+import importlib.util
 import math
 from typing import Any
 
@@ -17,6 +18,15 @@ def bitsandbytes_functions() -> Any:
     except Exception as error:  # a broken build fails in many ways, few of them ImportError
         raise broken_bitsandbytes(error) from None
     return bitsandbytes.functional
+
+
+def check_bitsandbytes_imports() -> None:
+    """diffusers imports it with any model if it is installed, so no recipe avoids a copy that fails to import."""
+    if importlib.util.find_spec("bitsandbytes"):
+        try:
+            bitsandbytes_functions()
+        except BadInput as broken:
+            raise BadInput(broken.cause, "Reinstall it, or uninstall it and set optimizer.name=adamw.") from None
 
 
 def broken_bitsandbytes(error: Exception) -> BadInput:

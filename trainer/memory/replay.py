@@ -21,7 +21,8 @@ class Tape:
 
 
 class _Current(threading.local):
-    tape: Tape | None = None
+    def __init__(self) -> None:
+        self.tape: Tape | None = None
 
 
 _current = _Current()
@@ -43,9 +44,18 @@ def tails_are_unused() -> bool:
 
 def attention(query: Tensor, key: Tensor, value: Tensor, dear: bool = True) -> Tensor:
     """Scaled dot-product attention over (batch, tokens, heads, width). `dear` says that it is worth keeping."""
-    tape = None if torch.compiler.is_compiling() else _current.tape
+    tape = _current.tape
     if tape is None or not (tape.keep_attention and dear):
         return _attend(query, key, value)
+    return _keep_or_recall(query, key, value)
+
+
+@torch._disable_dynamo
+def _keep_or_recall(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    tape = _current.tape
+    assert tape
+    # The kept graph finds its inputs by their layout, which both runs must therefore share.
+    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     if tape.replaying:
         return _Recall.apply(tape.kept.popleft(), query, key, value)
     tape.kept.append(_KeptAttention(query, key, value))
@@ -65,13 +75,11 @@ class _KeptAttention:
 
     def __init__(self, *inputs: Tensor) -> None:
         supplied: list[Tensor] = []
-        storages = [tensor.untyped_storage()._cdata for tensor in inputs]
+        starts = [(tensor.untyped_storage()._cdata, tensor.storage_offset()) for tensor in inputs]
 
         def pack(saved: Tensor) -> Any:
-            storage = saved.untyped_storage()._cdata
-            if storage in storages:
-                return storages.index(storage), saved.shape, saved.stride(), saved.storage_offset()
-            return saved.detach()
+            start = saved.untyped_storage()._cdata, saved.storage_offset()
+            return (starts.index(start), saved.shape, saved.stride()) if start in starts else saved.detach()
 
         def unpack(packed: Any) -> Tensor:
             return packed if isinstance(packed, Tensor) else supplied[packed[0]].as_strided(*packed[1:])

@@ -92,8 +92,10 @@ class CudaTransport(Transport):
         runtime, address = torch.cuda.cudart(), tensor.data_ptr()
 
         def unpin(pages: object) -> None:
-            torch.cuda.synchronize(self.device)
-            runtime.cudaHostUnregister(address)
+            # The collector may call this on a thread whose current device is the first card.
+            with torch.cuda.device(self.device):
+                torch.cuda.synchronize(self.device)
+                runtime.cudaHostUnregister(address)
 
         torch.cuda.check_error(runtime.cudaHostRegister(address, tensor.nbytes, 0))
         # The finaliser holds the storage, so the pages outlive their registration.

@@ -8,6 +8,7 @@ from torch import Tensor
 from trainer.preflight.operators import ATTENTION, ATTENTION_BACKWARD, aten
 
 _VECTOR = 16
+_BYTES_PER_QUANTISED_VALUE = {"bitsandbytes::quantize_4bit": 9.5, "bitsandbytes::int8_vectorwise_quant": 7}
 _LARGEST_UNFOLDED_INPUT = 20480
 
 
@@ -25,7 +26,11 @@ def cpu_scratch_bytes(func: Any, args: tuple, result: Any) -> int:
         return reordered + 8 * torch.get_num_threads() * rows * columns
     if func.name() == "bitsandbytes::optimizer_update_8bit_blockwise":
         return 7 * args[1].nbytes
-    return 0
+    return (
+        int(_BYTES_PER_QUANTISED_VALUE[func.name()] * args[0].numel())
+        if func.name() in _BYTES_PER_QUANTISED_VALUE
+        else 0
+    )
 
 
 def _convolution(input: Tensor, weight: Tensor, output: Tensor) -> int:

@@ -29,7 +29,7 @@ class Estimator:
         self._share = 1 / work.processes if probes.settings.shard else 1.0
         trained, shallow_trained = sum(census.trained.values()), sum(shallow.trained.values())
         self._depth = trained / max(shallow_trained, 1)
-        self.state_per_byte = _state_per_byte(work, probes.settings)
+        self.state_per_byte = state_per_byte(work, probes.settings)
         self._gradients = trained if work.recipe.method == "full" and not probes.settings.step_in_backward else 0
         trained_share = self._share if work.recipe.method == "full" else 1.0
         shallow_frozen = shallow.frozen_bytes(0, probes.settings.precompute_modulation)[0]
@@ -97,7 +97,7 @@ class Estimator:
         return segments, max(one.convolution_bytes, two.convolution_bytes * rows // 2)
 
 
-def _state_per_byte(work: Workload, settings: Settings) -> float:
+def state_per_byte(work: Workload, settings: Settings) -> float:
     """What is held for each byte of trained weight between steps, that byte included."""
     recipe = work.recipe
     size = 2 if recipe.method == "full" and settings.master_weights == "bf16" else 4

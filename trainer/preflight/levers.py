@@ -14,6 +14,8 @@ from trainer.preflight.workload import Workload
 LOSSLESS = {"quantize": "none", "master_weights": "fp32", "vae_tiling": False}
 _PIXELS_THAT_FILL_A_CARD = 1024 * 1024
 _LARGEST_BATCH = 8
+_COMPILED_GAIN = 0.05
+_SECONDS_TO_COMPILE = 120
 
 
 @dataclass
@@ -51,7 +53,7 @@ def levers_for(work: Workload, target: Target) -> Levers:
     can_shard = work.processes > 1 and not _against_sharding(work, pins)
     options: dict[str, list[Any]] = {
         "precision": [precision],
-        "quantize": ["none"] if is_full else ["none", "int8", "nf4"],
+        "quantize": ["none"] if is_full or pins.get("stream_from") == "disk" else ["none", "int8", "nf4"],
         "master_weights": ["fp32"] + ["bf16"] * (is_full and not _against_bf16_masters(work, precision)),
         "micro_batch": sorted({-(-work.rows // passes) for passes in range(1, work.rows + 1)}, reverse=True),
         "checkpointing": [0],
@@ -86,6 +88,19 @@ def levers_for(work: Workload, target: Target) -> Levers:
     if precision == "fp16" and family.overflows_fp16:
         levers.notes.append(f"{family.title} is known to overflow in fp16. Prefer memory.precision=auto.")
     return levers
+
+
+def compiling_pays(work: Workload, target: Target, settings: Settings, step_seconds: float) -> bool:
+    """Only on a CPU, where the gain has been measured, and only for a run whose passes all have one shape.
+
+    With several shapes, the compiled code depends on which came first, and a resumed run would round differently.
+    """
+    recipe = work.recipe
+    is_plain = recipe.method == "lora" and not (recipe.lora.dropout or recipe.lora.dora or settings.shard)
+    is_dense = settings.quantize == "none" and not settings.compact_weights
+    has_one_shape = not work.mixes_buckets and work.rows % min(settings.micro_batch, work.rows) == 0
+    is_long = _COMPILED_GAIN * step_seconds * recipe.train.steps > 2 * _SECONDS_TO_COMPILE
+    return target.card.is_cpu and is_plain and is_dense and has_one_shape and is_long
 
 
 def against_stepping_in_backward(work: Workload, precision: str) -> str | None:

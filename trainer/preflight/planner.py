@@ -6,7 +6,7 @@ from dataclasses import replace
 from trainer.memory.settings import Settings
 from trainer.preflight.allowances import Need
 from trainer.preflight.disk import disk_needs
-from trainer.preflight.levers import levers_for, pinned
+from trainer.preflight.levers import compiling_pays, levers_for, pinned
 from trainer.preflight.plan import PHASES, Plan
 from trainer.preflight.search import Candidate, Search
 from trainer.preflight.target import Target
@@ -40,8 +40,11 @@ class _Planner:
 
     def plan(self, confirm_misfit: bool) -> Plan:
         nearest: list[Candidate] = []
-        for numerics in self._levers.combinations(self._levers.first, "master_weights", "quantize"):
+        tiers = self._levers.combinations(self._levers.first, "master_weights", "quantize")
+        for numerics in tiers:
             variants, target = self._variants(numerics), self._target
+            if numerics != tiers[-1] and min(map(self._search.floor, variants)) > target.budget:
+                continue
             for _ in range(_CONFIRMATIONS):
                 candidate = self._search.best(variants, target)
                 if candidate.excess(self._target) > self._target.budget // 20:
@@ -110,6 +113,10 @@ class _Planner:
         )
 
     def _confirmed(self, candidate: Candidate) -> Plan:
+        if "compile" not in pinned(self._work) and compiling_pays(
+            self._work, self._target, candidate.settings, candidate.seconds
+        ):
+            candidate = replace(candidate, settings=candidate.settings.but(compile=True))
         plan = self._traced(self._with_best_sampling(candidate), candidate.seconds)
         if plan.shortfall and plan.shortfall.phase == "sample" and plan.settings != candidate.settings:
             return self._traced(candidate.settings, candidate.seconds)

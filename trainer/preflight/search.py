@@ -6,7 +6,7 @@ from functools import cache
 
 from trainer.memory.settings import Settings
 from trainer.preflight.allowances import Need, need_of
-from trainer.preflight.estimate import Estimator, StepEstimate
+from trainer.preflight.estimate import Estimator, StepEstimate, state_per_byte
 from trainer.preflight.levers import Levers, pinned
 from trainer.preflight.probes import Probes
 from trainer.preflight.target import Target
@@ -48,7 +48,9 @@ class Search:
     def best(self, variants: list[Settings], target: Target) -> Candidate:
         """The fastest that fits `target`, or else the one that comes nearest."""
         best = None
-        for variant in variants:
+        # What cannot even be loaded needs no probes, unless it is the nearest miss.
+        floors = {variant: self.floor(variant) for variant in variants}
+        for variant in [each for each in variants if floors[each] <= max(target.budget, min(floors.values()))]:
             for candidate in self._candidates(variant, target):
                 if best is None or (candidate.excess(target), candidate.seconds) < (best.excess(target), best.seconds):
                     best = candidate
@@ -56,6 +58,14 @@ class Search:
                     return best
         assert best
         return best
+
+    def floor(self, variant: Settings) -> int:
+        """Bytes that a step needs whatever else is chosen: the trained weights, their state and their gradients."""
+        if self._work.recipe.method != "full":
+            return 0
+        trained = sum(self._traces.census(variant).trained.values())
+        copies = state_per_byte(self._work, variant) + (not variant.step_in_backward)
+        return int(trained * copies / (self._work.processes if variant.shard else 1))
 
     def need(self, usage: Usage, settings: Settings, autocasts: bool = False) -> Need:
         return need_of(usage, self._target, settings, self._work.processes, autocasts)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from torch import nn
 
 from trainer.engine.trainee import Trainee
+from trainer.memory.quantisation import check_bitsandbytes_imports
 from trainer.memory.settings import Settings
 from trainer.models.model import Model
 from trainer.models.synthetic import generated_model
@@ -32,6 +33,7 @@ class Stage:
         self._sharding = settings.shard
         self._gathered = 0
         self.settings = settings
+        check_bitsandbytes_imports()
         # These run real tensor code when first used.
         import diffusers.models.autoencoders  # noqa: F401
         import peft  # noqa: F401

@@ -1,7 +1,6 @@
 """Preparing this process's own device, and measuring what it uses. No other GPU is touched."""
 
 import gc
-import importlib.util
 import os
 import sys
 import threading
@@ -12,7 +11,6 @@ from dataclasses import dataclass
 
 import torch
 
-from trainer.errors import BadInput
 from trainer.memory.quantisation import bitsandbytes_functions, broken_bitsandbytes
 from trainer.memory.transport import Transport
 from trainer.optim.updater import Updater
@@ -51,15 +49,6 @@ def release(device: torch.device) -> None:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-
-
-def check_bitsandbytes_imports() -> None:
-    """diffusers imports it with any model if it is installed, so no recipe avoids a copy that fails to import."""
-    if importlib.util.find_spec("bitsandbytes"):
-        try:
-            bitsandbytes_functions()
-        except BadInput as broken:
-            raise BadInput(broken.cause, "Reinstall it, or uninstall it and set optimizer.name=adamw.") from None
 
 
 def check_bitsandbytes(transport: Transport) -> None:

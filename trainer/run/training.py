@@ -12,6 +12,7 @@ from trainer.data.catalog import read_catalog
 from trainer.engine.defaults import with_defaults
 from trainer.errors import BadInput, DoesNotFit, Failure
 from trainer.memory.compiling import why_no_compiler
+from trainer.memory.quantisation import check_bitsandbytes_imports
 from trainer.memory.transport import Transport, transport_for
 from trainer.models.model import Model
 from trainer.models.opening import open_model
@@ -56,7 +57,7 @@ def train(
         stack.enter_context(stop.listening())
         world.on_main(lambda: check_trackers(recipe.logging))
         world.on_main(lambda: check_hub(recipe.hub))
-        world.together(devices.check_bitsandbytes_imports)
+        world.together(check_bitsandbytes_imports)
         model = model or open_model(recipe.model, recipe.base)
         recipe, multiple = with_defaults(recipe, model.family), model.family.pixel_multiple
         world.on_main(lambda: stack.enter_context(folder.claimed()))
