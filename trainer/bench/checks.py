@@ -93,7 +93,7 @@ def check_plan(case: Case, present: Target, device: torch.device) -> Facts:
     cap_allocator(device, allocator_budget(plan.target), always=True)
     measured = measure(plan, device, steps=3, model=model)
     context = _context_bytes(present, device)
-    phases = {
+    phases: dict[str, Facts] = {
         name: {
             "predicted_tensor_bytes": need.usage.tensor_bytes,
             "measured_tensor_bytes": measured.peaks[name].tensor_bytes,
@@ -139,7 +139,8 @@ def check_own_gpu(present: Target, device: torch.device) -> Facts:
     """A whole run on the second card makes no context on the first."""
     os.environ["LOCAL_RANK"] = "1"
     _trained_ups(streamed_blocks="all", checkpointing="all", offload_activations=True)
-    contexts = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
+    has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+    contexts = [index for index in range(torch.cuda.device_count()) if has_context(index)]
     return {"passed": contexts == [1], "cards_with_a_context": contexts}
 
 

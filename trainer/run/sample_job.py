@@ -23,7 +23,7 @@ from trainer.preflight.generation import GenerationPlan, plan_generation
 from trainer.preflight.machine import wants_gpu
 from trainer.preflight.target import Target, described_target, present_target
 from trainer.preflight.workload import Workload
-from trainer.recipe.schema import Recipe
+from trainer.recipe.schema import Memory, Recipe
 from trainer.run import device as devices
 from trainer.run.generation import Generation
 from trainer.run.pictures import Picture
@@ -45,8 +45,7 @@ class SampleJob:
     card: str | None = None
 
     def dry_run(self) -> GenerationPlan:
-        memory = self.recipe.memory
-        targets = [described_target(memory.but(vram=size), self.card) for size in self.vram or [memory.vram]]
+        targets = [described_target(memory, self.card) for memory in self._memory_by_card()]
         return plan_generation(self._workload(planning=True)[0], targets)
 
     def run(self) -> None:
@@ -101,7 +100,7 @@ class SampleJob:
         return replace(work, start=adapter, captions=len(self.recipe.samples.prompts)), model
 
     def _cards(self) -> tuple[list[torch.device], list[Target]]:
-        memory, sizes = self.recipe.memory, list(self.vram) or [self.recipe.memory.vram]
+        sizes = self._memory_by_card()
         available = torch.cuda.device_count() if wants_gpu() else 0
         if len(sizes) > max(available, 1):
             raise BadInput(
@@ -109,9 +108,10 @@ class SampleJob:
                 "Give it once for each card, or add --dry-run to see the plan.",
             )
         cards = [torch.device("cuda", index) for index in range(len(sizes))] if available else [torch.device("cpu")]
-        return cards, [
-            present_target(memory.but(vram=size), card.index) for card, size in zip(cards, sizes, strict=True)
-        ]
+        return cards, [present_target(memory, card.index) for card, memory in zip(cards, sizes, strict=True)]
+
+    def _memory_by_card(self) -> list[Memory]:
+        return [self.recipe.memory.but(vram=size) for size in self.vram] or [self.recipe.memory]
 
     def _pictures(self, identity: str) -> list[Picture]:
         """A name depends on all that decides its picture, and on nothing else, such as the prompt's place in a list."""
