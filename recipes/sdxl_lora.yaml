@@ -1,6 +1,7 @@
 # An SDXL LoRA of one subject.
 # Any key can be changed on the command line (train.steps=800). docs/recipe.md lists them all.
 model: stabilityai/stable-diffusion-xl-base-1.0
+base: {variant: fp16}       # half the download
 output_dir: runs/sdxl_lora
 data:
   resolution: 1024

@@ -6,6 +6,9 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import functools
 import gc
+import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -36,3 +39,23 @@ def tiny(tmp_path_factory):
         return path
 
     return folder
+
+
+@pytest.fixture
+def fitbooth(capsys, monkeypatch, tmp_path):
+    """Runs a command in this process, in tmp_path, and returns its status and output."""
+    from trainer.cli.main import main
+
+    def command(*arguments):
+        capsys.readouterr()
+        with (
+            mock.patch.object(sys, "argv", ["fitbooth", *map(str, arguments)]),
+            mock.patch.dict(os.environ),
+            pytest.raises(SystemExit) as exit,
+        ):
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=exit.value.code, out=out, err=err)
+
+    monkeypatch.chdir(tmp_path)
+    return command

@@ -12,6 +12,7 @@ import webencodings
 from trainer.errors import BadInput
 
 PARTIAL_SUFFIX = ".fitbooth-partial"
+SAFETENSORS_SUFFIXES = (".safetensors", ".sft")
 
 
 @contextmanager

@@ -1,4 +1,5 @@
 import functools
+from pathlib import Path
 
 import diffusers
 import huggingface_hub
@@ -230,3 +231,10 @@ def test_a_replacement_vae_gives_its_weights_at_the_models_scale(tiny, tmp_path,
 def test_another_familys_vae_is_refused(tiny):
     with pytest.raises(BadInput, match="16 latent channels"):
         open_model(str(tiny("sdxl")), Base(vae=str(tiny("flux1-dev"))))
+
+
+def test_an_sft_file_with_a_stray_encoder_key_opens_whole(tiny, tmp_path):
+    folder = tiny("sdxl")
+    stray = {"cond_stage_model.transformer.text_model.embeddings.position_ids": torch.arange(77)[None]}
+    path = Path(open_file(tmp_path, checkpoint(folder) | stray, folder).name).rename(tmp_path / "merge.sft")
+    assert_same_weights(open_model(str(path), Base(configs=str(folder))), folder)

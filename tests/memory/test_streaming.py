@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import torch
 from harness import assert_same_weights, photos, run
 
 from trainer.errors import Failure
@@ -111,3 +112,18 @@ def test_sound_copies_pass_the_first_check_silently(trained, capsys):
     transport = type("Asynchronous", (LateTransport,), {"synchronous": False})
     assert_same_weights(trained.resident("flux1-dev"), trained(transport=transport, streamed_blocks="all"))
     assert "plain copies" not in capsys.readouterr().err
+
+
+def test_running_out_of_memory_in_the_first_check_does_not_turn_copying_ahead_off(trained):
+    class FullOnce(LateTransport):
+        synchronous, is_full = False, True
+
+        def start(self, copies):
+            if self.is_full and self.synchronous:
+                self.is_full = False
+                raise torch.OutOfMemoryError
+            return super().start(copies)
+
+    transport = FullOnce()
+    trained(transport=lambda: transport, streamed_blocks="all")
+    assert (transport.is_full, transport.synchronous) == (False, False)

@@ -21,6 +21,7 @@ from safetensors.torch import load_file
 from trainer.errors import BadInput
 from trainer.models.folder import choose_weight_files
 from trainer.models.opening import open_model
+from trainer.recipe.schema import Base
 
 TOKEN = "hf_" + "s" * 34
 COMMIT = "1" * 40
@@ -155,6 +156,14 @@ def test_a_hub_model_trains_then_trains_offline_and_the_token_is_written_nowhere
     assert TOKEN not in "".join(capsys.readouterr())
     disconnect(hub)
     assert_identical(replace(job, model="me/open").but("offline").run(), weights)
+
+
+def test_a_variant_that_was_downloaded_stays_in_use(hub):
+    plain = "vae/diffusion_pytorch_model.safetensors"
+    hub.files[plain.replace(".", ".fp16.")] = hub.files[plain]
+    open_model("me/open", Base(variant="fp16")).weights("vae")
+    open_model("me/open").weights("vae")
+    assert [path.name for path in hub.cache.rglob("*.safetensors")] == ["diffusion_pytorch_model.fp16.safetensors"]
 
 
 @pytest.mark.parametrize(("name", "message"), [("me/gated", "is gated"), ("me/opne", "Check the spelling")])

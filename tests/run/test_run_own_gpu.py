@@ -12,6 +12,7 @@ import torch
 from harness import assert_same_weights
 from run_helpers import PRIOR, SAMPLES, before_calls, raising
 
+from trainer.memory.transport import CudaTransport
 from trainer.run.stepper import Stepper
 
 _NEED_A_CONTEXT = (
@@ -24,7 +25,7 @@ class StandIn:
     """Two cards. As in CUDA, each thread starts on card 0. Whatever is not imitated here fails for lack of a GPU."""
 
     def __init__(self, monkeypatch):
-        self.calls, self._thread = set(), threading.local()
+        self.calls, self._thread, self.pinning_status = set(), threading.local(), 0
         stream = mock.Mock()
         functions = {name: self._recorder(name) for name in _NEED_A_CONTEXT} | {
             "is_available": lambda: True,
@@ -38,9 +39,9 @@ class StandIn:
             "Stream": self._recorder("Stream", stream),
             "current_stream": self._recorder("current_stream", stream),
             "stream": lambda stream: self._note("stream") or nullcontext(),
-            "check_error": lambda code: None,
             "cudart": lambda: SimpleNamespace(
-                cudaHostRegister=lambda *_: self._note("pin"), cudaHostUnregister=lambda *_: self._note("unpin")
+                cudaHostRegister=lambda *_: self._note("pin") or self.pinning_status,
+                cudaHostUnregister=lambda *_: self._note("unpin"),
             ),
             "default_generators": [self._generator(index) for index in range(2)],
             "manual_seed_all": lambda seed: self._note("seed", 0),
@@ -97,7 +98,6 @@ def test_a_process_touches_only_its_own_gpu(job):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("CUDA_VISIBLE_DEVICES")
         patch.setenv("LOCAL_RANK", "1")
-        patch.setenv("PYTORCH_CUDA_ALLOC_CONF", "")
         cuda = StandIn(patch)
         # Running out of memory makes it probe again, clear the cache and load a checkpoint.
         with before_calls(Stepper, "take", {2}, raising(torch.OutOfMemoryError)):
@@ -108,3 +108,12 @@ def test_a_process_touches_only_its_own_gpu(job):
         name for name, _ in cuda.calls
     }
     assert [call for call in cuda.calls if call[1] != 1] == []
+
+
+def test_memory_that_the_driver_will_not_pin_stays_pageable(monkeypatch, capsys):
+    cuda = StandIn(monkeypatch)
+    cuda.pinning_status, transport = 2, CudaTransport(torch.device("cuda", 1))
+    assert [transport.host_empty([4], torch.uint8, pinned=True).sum() for _ in range(2)] == [0, 0]
+    gc.collect()
+    assert "unpin" not in dict(cuda.calls)
+    assert capsys.readouterr().err.count("will not pin") == 1

@@ -1,8 +1,8 @@
-import re
 import shlex
 from pathlib import Path
 
 import pytest
+from field_reports import field_report
 
 from trainer.errors import BadInput
 from trainer.scripts import translate
@@ -11,7 +11,6 @@ from trainer.scripts.verdicts import CHOICES
 
 SD, SD_LORA, SDXL, FLUX_LORA, FLUX = (script.name for script in SCRIPTS)
 MODEL = "--pretrained_model_name_or_path org/model --instance_prompt 'sks dog'"
-CASES = Path(__file__).parents[3] / "shared/cases.md"
 
 
 def translated(name, flags="", processes=1, data="--instance_data_dir wide"):
@@ -24,12 +23,6 @@ def recipe(*args, **kwargs):
 
 def notes(*args, **kwargs):
     return "\n".join(translated(*args, **kwargs).notes)
-
-
-def field_report(index):
-    if not CASES.exists():
-        pytest.skip("needs the field reports")
-    return re.findall(r"```\n(.*?)```", CASES.read_text("utf-8"), re.S)[index]
 
 
 def test_a_flux_lora_with_its_text_encoder_keeps_the_scripts_meanings():

@@ -32,10 +32,9 @@ def bench(
         from trainer.bench.suite import entries
         from trainer.preflight.target import described_target, present_target
         from trainer.recipe.schema import Memory
-        from trainer.run.device import configure_allocator, take
+        from trainer.run.device import take
         from trainer.run.launch import own_device
 
-    configure_allocator()
     device = own_device()
     target = described_target(Memory(ram=128), "H100") if counts else present_target(Memory(), device.index)
     suite = entries("tiny" if tiny else "mid" if target.card.is_cpu else None)

@@ -26,10 +26,8 @@ def check(
         from trainer.bench.checkup import run_checks
         from trainer.preflight.target import present_target
         from trainer.recipe.schema import Memory
-        from trainer.run.device import configure_allocator
         from trainer.run.launch import own_device
 
-    configure_allocator()
     device = own_device()
     gpus = torch.cuda.device_count() if device.type == "cuda" else 0
     known = checks(tiny or not gpus, gpus)

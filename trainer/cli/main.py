@@ -6,6 +6,7 @@ import traceback
 
 import typer
 
+from trainer.allocator import configure_allocator
 from trainer.cli.bench import bench
 from trainer.cli.check import check
 from trainer.cli.demo import demo
@@ -30,6 +31,7 @@ app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options"
 
 
 def main() -> None:
+    configure_allocator()
     try:
         app(prog_name="fitbooth")
     except Exception as error:

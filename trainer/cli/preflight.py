@@ -82,10 +82,9 @@ def plan_and_show(
 def _measure(plan: "Plan", console: Console | None) -> dict[str, Any]:
     from trainer.preflight.display import show_measurement
     from trainer.preflight.measure import measure
-    from trainer.run.device import configure_allocator, take
+    from trainer.run.device import take
     from trainer.run.launch import own_device
 
-    configure_allocator()
     device = own_device()
     if plan.target.card.is_cpu:
         device = type(device)("cpu")

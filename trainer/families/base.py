@@ -121,6 +121,10 @@ class Family(ABC):
         return False
 
     @property
+    def training_caveat(self) -> str | None:
+        return None
+
+    @property
     def sample_multiple(self) -> int:
         return self.pixel_multiple
 

@@ -69,6 +69,11 @@ class Flux(Family):
     def sampling_defaults(self) -> SamplingDefaults:
         return SamplingDefaults(steps=28, guidance=3.5) if self.takes_guidance else SamplingDefaults(4, 0.0)
 
+    @property
+    def training_caveat(self) -> str | None:
+        blurring = "Training wears away schnell's distillation, so its 4-step pictures blur. Flux.1-dev trains better."
+        return None if self.takes_guidance else blurring
+
     def objective(self) -> Objective:
         return Flow()
 

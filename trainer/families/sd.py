@@ -1,6 +1,7 @@
 """Stable Diffusion 1.x and 2.x, and the UNet that SDXL shares with them."""
 
 import math
+import re
 from itertools import zip_longest
 from typing import Any, ClassVar, Self
 
@@ -52,7 +53,10 @@ class StableDiffusion(Family):
 
     @property
     def native_resolution(self) -> int:
-        return self.configs["unet"]["sample_size"] * self.vae_scale
+        unet = self.configs["unet"]
+        # Conversions from before diffusers 0.9 state half their size, which the stock pipeline corrects too.
+        is_old = re.match(r"0\.[0-8]\.", unet.get("_diffusers_version", ""))
+        return max(unet["sample_size"], 64 if is_old else 0) * self.vae_scale
 
     @property
     def pixel_multiple(self) -> int:
@@ -115,6 +119,7 @@ class StableDiffusion(Family):
 
     def _small_denoiser(self, size: Size, configs: Configs) -> Config:
         overrides: Config = {
+            "_diffusers_version": "",
             "cross_attention_dim": sum(configs[encoder.name]["hidden_size"] for encoder in self.encoders),
             "norm_num_groups": 8,
             "attention_head_dim": 2,

@@ -9,6 +9,7 @@ from typing import Any
 from trainer.errors import BadInput
 from trainer.families import recognise
 from trainer.families.base import Family
+from trainer.files import SAFETENSORS_SUFFIXES
 
 FAMILY = "fitbooth.family"
 CONFIGS = "fitbooth.configs"
@@ -62,7 +63,7 @@ def public_name(model: str) -> str:
     """A hub id whole, and of a local path only its last part."""
     if Path(model).exists():
         return Path(model).absolute().name
-    if _HUB_ID.fullmatch(model) and not model.lower().endswith(".safetensors"):
+    if _HUB_ID.fullmatch(model) and not model.lower().endswith(SAFETENSORS_SUFFIXES):
         return model
     return PureWindowsPath(model).name  # splits at both kinds of slash
 

@@ -1,5 +1,6 @@
 """Running a block without saving its activations, and again when backward reaches it."""
 
+import contextvars
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,6 +33,8 @@ class _Recompute(torch.autograd.Function):
     ) -> Any:
         kind = how.device.type
         ctx.how, ctx.function, ctx.before_replay = how, function, before_replay
+        # On a GPU backward has a thread of its own, which would not see the compiler's settings.
+        ctx.context = contextvars.copy_context()
         ctx.tape = replay.Tape(how.keep_attention, how.skip_tails)
         ctx.autocast = {"enabled": torch.is_autocast_enabled(kind), "dtype": torch.get_autocast_dtype(kind)}
         ctx.random_state = _generator(how.device).get_state() if how.has_dropout else None
@@ -49,15 +52,15 @@ class _Recompute(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         how, inputs, ctx.inputs = ctx.how, ctx.inputs, None
-        ctx.before_replay()
-        for position in ctx.offloaded:
+        for position in ctx.offloaded:  # first, so as not to queue behind the next block's weights
             inputs[position] = how.store.get(inputs[position])
+        ctx.before_replay()
         wanted = ctx.needs_input_grad[4:]
         inputs = [value.requires_grad_() if needed else value for value, needed in zip(inputs, wanted, strict=True)]
         ctx.tape.replaying = True
         autocast = torch.autocast(how.device.type, cache_enabled=False, **ctx.autocast)
         with torch.enable_grad(), autocast, replay.running(ctx.tape), _rewound(how.device, ctx.random_state):
-            outputs = ctx.function(inputs)
+            outputs = ctx.context.run(ctx.function, inputs)
         pairs = zip([outputs] if isinstance(outputs, Tensor) else outputs, gradients, strict=True)
         used = [(output, gradient) for output, gradient in pairs if gradient is not None and output.requires_grad]
         if used:

@@ -5,9 +5,12 @@ import mmap
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import torch
 from torch import Tensor
+
+from trainer.terminal import warn
 
 Copies = Sequence[tuple[Tensor, Tensor]]
 """Pairs of destination and source."""
@@ -59,14 +62,14 @@ class CudaTransport(Transport):
     synchronous = False
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self._can_pin = device, True
         self._side = torch.cuda.Stream(device)
         # A copy from pageable memory blocks its caller, which should be queueing kernels meanwhile.
         self._copier = ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,))
 
     def host_empty(self, shape: Sequence[int], dtype: torch.dtype, pinned: bool = False) -> Tensor:
         tensor = super().host_empty(shape, dtype)
-        if pinned:
+        if pinned and self._can_pin:
             self._pin(tensor)
         return tensor
 
@@ -97,6 +100,11 @@ class CudaTransport(Transport):
                 torch.cuda.synchronize(self.device)
                 runtime.cudaHostUnregister(address)
 
-        torch.cuda.check_error(runtime.cudaHostRegister(address, tensor.nbytes, 0))
+        if int(runtime.cudaHostRegister(address, tensor.nbytes, 0)):  # Windows pins at most half of RAM, WSL far less
+            self._can_pin = False
+            warn("The driver will not pin more memory. The rest is copied from ordinary RAM, which is slower.")
+            with suppress(RuntimeError):  # the next kernel launch reports, and so clears, the error
+                self.empty([1], torch.float32).fill_(1)
+            return
         # The finaliser holds the storage, so the pages outlive their registration.
         weakref.finalize(tensor, unpin, tensor.untyped_storage()).atexit = False

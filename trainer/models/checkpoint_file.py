@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trainer.errors import BadInput
 from trainer.families.base import Family
+from trainer.files import SAFETENSORS_SUFFIXES
 from trainer.formats.original_names import Place, denoiser_place, open_clip_place, vae_name
 from trainer.weights import LazyTensor, Weights, commonest_dtype, open_safetensors
 
@@ -20,7 +21,7 @@ def open_checkpoint(path: Path) -> tuple[Weights, dict[str, str]]:
     """Reads the header, and refuses the kinds of storage that cannot be trained on."""
     if path.suffix.lower() == ".gguf":
         raise BadInput(f"{path} is a GGUF file.", _UNQUANTISED)
-    if path.suffix.lower() != ".safetensors":
+    if path.suffix.lower() not in SAFETENSORS_SUFFIXES:
         raise BadInput(f"{path} is not a .safetensors file.", "Pickles can run code when loaded, and are not read.")
     tensors, metadata = open_safetensors(path)
     if any(".quant_state" in name for name in tensors):

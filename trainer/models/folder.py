@@ -48,6 +48,11 @@ def choose_weight_files(names: list[str], variant: str | None) -> list[str]:
     return sets[min(sets)] if sets else []
 
 
+def variant_of(name: str) -> str | None:
+    match = _WEIGHT_FILE.fullmatch(name)
+    return match["variant"] if match else None
+
+
 def weight_files(folder: Path, variant: str | None) -> list[Path]:
     return [folder / name for name in choose_weight_files([path.name for path in folder.glob("*")], variant)]
 

@@ -1,6 +1,5 @@
 """Fetching the parts of a hub model one by one, so that preflight downloads no weights."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from trainer.errors import BadInput, Failure
-from trainer.models.folder import CONFIG_FILES, choose_weight_files
+from trainer.models.folder import CONFIG_FILES, choose_weight_files, variant_of, weight_files
 
 
 @dataclass(frozen=True)
@@ -26,18 +25,18 @@ class HubRepository:
         """`component` is a subfolder, or empty for the repository's top."""
         prefix = f"{component}/" if component else ""
 
-        def chosen(files: Iterable[str]) -> list[str]:
-            names = [name.removeprefix(prefix) for name in files if name.startswith(prefix)]
-            return [prefix + name for name in choose_weight_files(names, variant)]
-
+        folder = self.on_this_machine()
+        here = weight_files(folder / component, variant) if folder else []
         try:
-            wanted = chosen(huggingface_hub.list_repo_files(self.repo, revision=self.revision))
+            files = huggingface_hub.list_repo_files(self.repo, revision=self.revision)
         except Exception as error:  # the hub's client raises its transport's own types too
-            folder = self.on_this_machine()
-            if folder and chosen(path.relative_to(folder).as_posix() for path in folder.rglob("*")):
-                return folder / component
+            if here:
+                return here[0].parent
             raise self._explain(error) from None
-        return self._download(wanted) / component
+        # Unless one is named, the variant that is here already stays in use, as it would without a network.
+        variant = variant or (variant_of(here[0].name) if here else None)
+        names = [name.removeprefix(prefix) for name in files if name.startswith(prefix)]
+        return self._download([prefix + name for name in choose_weight_files(names, variant)]) / component
 
     def on_this_machine(self) -> Path | None:
         """The folder of what has been downloaded so far."""

@@ -11,6 +11,7 @@ import torch
 from trainer.errors import BadInput
 from trainer.families import recognise
 from trainer.families.dimensions import known_configs
+from trainer.files import SAFETENSORS_SUFFIXES
 from trainer.models import folder
 from trainer.models.hub import HubRepository
 from trainer.models.model import Model
@@ -26,7 +27,7 @@ def open_model(name: str, base: Base | None = None, planning: bool = False) -> M
     base = base or Base()
     if name.lower().endswith(_PICKLES):
         raise BadInput(f"{name} is a pickle, which can run code when loaded.", "Use the model's .safetensors file.")
-    if name.lower().endswith((".safetensors", ".gguf")) and not Path(name).is_dir():
+    if name.lower().endswith((*SAFETENSORS_SUFFIXES, ".gguf")) and not Path(name).is_dir():
         from trainer.models.single_file import open_single_file
 
         model = open_single_file(Path(name), base)

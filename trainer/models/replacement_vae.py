@@ -8,6 +8,7 @@ import torch
 
 from trainer.errors import BadInput
 from trainer.families.base import Family
+from trainer.files import SAFETENSORS_SUFFIXES
 from trainer.models import folder
 from trainer.models.checkpoint_file import open_checkpoint, read_dtype, renamed, under
 from trainer.models.model import Model
@@ -16,7 +17,7 @@ from trainer.terminal import warn
 from trainer.weights import Weights
 
 VAE_PREFIXES = ("first_stage_model.", "vae.")
-_FILES = (".safetensors", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
+_FILES = (*SAFETENSORS_SUFFIXES, ".gguf", ".ckpt", ".pt", ".pth", ".bin")
 
 
 def with_vae(model: Model, name: str) -> Model:

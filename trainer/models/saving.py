@@ -4,7 +4,9 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from trainer.families.text import Clip
 from trainer.files import appearing_whole
+from trainer.formats.lora_keys import saved_name
 from trainer.models.folder import CONFIG_FILES
 from trainer.models.model import Model
 from trainer.weights import Weights, write_safetensors
@@ -31,6 +33,9 @@ def save_pipeline(model: Model, folder: Path, changed: Mapping[str, Weights] | N
                 index[encoder.tokenizer] = ["transformers", type(tokenizer).__name__]
                 index[component] = ["transformers", encoder.class_name]
                 module.config.save_pretrained(hidden / component)  # type: ignore[union-attr, operator]
+                if isinstance(encoder, Clip):  # as published, which older programs need
+                    tokenizer.backend_tokenizer.model.save(str(hidden / encoder.tokenizer))
+                    tensors = {saved_name(family, component, name): tensor for name, tensor in tensors.items()}
             else:
                 module.save_config(hidden / component)  # type: ignore[operator]
             stem = "model" if encoder else "diffusion_pytorch_model"

@@ -73,7 +73,12 @@ def open_single_file(path: Path, base: Base) -> Model:
 def _other_components(path: Path, tensors: Weights, family: Family, base: Base) -> dict[str, Weights]:
     if base.text_encoder_2 and "text_encoder_2" not in family.components:
         raise BadInput(f"{family.title} has one text encoder.", "Remove base.text_encoder_2.")
-    stored = {name: under(tensors, *prefixes) for name, prefixes in _PREFIXES.items() if name in family.components}
+    # A merge may keep a stray key under another layout's prefix.
+    stored = {
+        name: max((under(tensors, prefix) for prefix in prefixes), key=len)
+        for name, prefixes in _PREFIXES.items()
+        if name in family.components
+    }
     for encoder in family.encoders:
         if name := getattr(base, encoder.name):
             stored[encoder.name] = _separate_encoder(Path(name), family, encoder)

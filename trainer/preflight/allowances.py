@@ -1,15 +1,14 @@
 """What a trace cannot see. These are estimates on the safe side: none has been measured on a GPU yet."""
 
-import sys
 from dataclasses import dataclass
 
+from trainer.allocator import HAS_EXPANDABLE_SEGMENTS
 from trainer.memory.modulation import WINDOW_BYTES
 from trainer.memory.settings import Settings
 from trainer.preflight.target import Target
 from trainer.preflight.usage import Usage
 
 MIB = 1 << 20
-HAS_EXPANDABLE_SEGMENTS = sys.platform == "linux"
 
 _WORKSPACES = 192 * MIB
 _COLLECTIVES = 600 * MIB

@@ -5,6 +5,7 @@ import math
 from trainer.engine.defaults import text_options
 from trainer.memory.settings import Settings
 from trainer.preflight.estimate import Estimator
+from trainer.preflight.memo import remembered
 from trainer.preflight.workload import Workload
 
 _PNG_BYTES_PER_PIXEL = 2
@@ -29,6 +30,14 @@ def disk_needs(work: Workload, settings: Settings, estimator: Estimator | None) 
             work.missing_priors * work.bucket.area
             + rounds * work.sample_count * work.samples.width * work.samples.height
         )
+        needs["download"] = sum(_component_bytes(work, name) for name in work.absent)
         needs["checkpoints"] = int(kept * trained * estimator.state_per_byte)
         needs["output"] = 2 * trained + pixels * _PNG_BYTES_PER_PIXEL
     return needs
+
+
+def _component_bytes(work: Workload, name: str) -> int:
+    def count() -> int:
+        return sum(parameter.numel() for parameter in work.family.skeleton(name).parameters())
+
+    return remembered(int, ("parameters", work.family.configs[name]), count) * work.stored_dtypes[name].itemsize

@@ -37,8 +37,9 @@ def show_plan(plan: Plan, console: Console) -> None:
     if plan.fits:
         console.print(f"It fits. {trade(plan)}", style="bold green" if not plan.lossy else "bold yellow")
         step, total = _duration(plan.step_seconds), _duration(plan.total_seconds)
-        disk = size_text(sum(plan.disk.values()))
-        console.print(f"Roughly {step} a step, {total} in all, and {disk} of disk.\n")
+        disk, download = size_text(sum(plan.disk.values())), plan.disk.get("download")
+        of_which = f", of which {size_text(download)} is the model's download" if download else ""
+        console.print(f"Roughly {step} a step, {total} in all, and {disk} of disk{of_which}.\n")
 
 
 def show_phases(phases: dict[str, Need], target: Target, console: Console) -> None:

@@ -84,9 +84,11 @@ def levers_for(work: Workload, target: Target) -> Levers:
         levers.options["cache_latents"] = [False]
         levers.notes.append("memory.cache_latents is off: a random crop differs at every step.")
     if pins.get("cuda_graphs"):
-        levers.options |= {"offload_activations": [False], "shard": [False]}
+        levers.options |= {"offload_activations": [False], "shard": [False], "stream_text_encoder": [False]}
     if precision == "fp16" and family.overflows_fp16:
         levers.notes.append(f"{family.title} is known to overflow in fp16. Prefer memory.precision=auto.")
+    if family.training_caveat:
+        levers.notes.append(family.training_caveat)
     return levers
 
 

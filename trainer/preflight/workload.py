@@ -36,13 +36,18 @@ class Workload:
     missing_priors: int = 0
     processes: int = 1
     start: Adapter = field(default_factory=dict)
+    absent: tuple[str, ...] = ()
+    """The components whose weights are not on this machine."""
 
     @classmethod
     def of(cls, recipe: Recipe, model: Model, catalog: Catalog | None = None, processes: int = 1) -> "Workload":
         """Without a catalog, it is for the worst bucket that any picture could land in."""
         family = model.family
         recipe = with_defaults(recipe, family)
-        stored = {name: model.stored_dtype(name) or family.published_dtype for name in family.components}
+        found = {name: model.stored_dtype(name) for name in family.components}
+        expected = torch.float16 if recipe.base.variant == "fp16" else family.published_dtype
+        stored = {name: dtype or expected for name, dtype in found.items()}
+        absent = tuple(name for name, dtype in found.items() if dtype is None)
         start = read_lora(recipe.lora.init, family) if recipe.lora.init else {}
         missing = recipe.prior.count if recipe.prior else 0
         buckets, pictures, captions = (
@@ -58,7 +63,9 @@ class Workload:
         captions += len(recipe.samples.prompts)
         largest = max(buckets, key=lambda bucket: (bucket.area, bucket))
         mixes = len(buckets) > 1 or isinstance(recipe.data.resolution, list)
-        return cls(recipe, family, stored, largest, mixes, pictures + missing, captions, missing, processes, start)
+        return cls(
+            recipe, family, stored, largest, mixes, pictures + missing, captions, missing, processes, start, absent
+        )
 
     @property
     def rows(self) -> int:

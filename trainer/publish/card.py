@@ -8,7 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
-from trainer.files import write_text
+from trainer.files import SAFETENSORS_SUFFIXES, write_text
 from trainer.publish.record import numbered_folders, read_summary
 from trainer.publish.samples import Sample, samples_in
 from trainer.publish.templates import render
@@ -57,7 +57,7 @@ def shown_samples(folder: Path) -> list[Sample]:
 
 
 def _hub_id(model: str | None) -> str | None:
-    if not model or model.endswith(".safetensors") or Path(model).parent.exists():
+    if not model or model.lower().endswith(SAFETENSORS_SUFFIXES) or Path(model).parent.exists():
         return None
     return model if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model, re.ASCII) else None
 

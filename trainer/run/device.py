@@ -1,8 +1,6 @@
 """Preparing this process's own device, and measuring what it uses. No other GPU is touched."""
 
 import gc
-import os
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -11,20 +9,14 @@ from dataclasses import dataclass
 
 import torch
 
+from trainer.allocator import SPILLS_INTO_RAM
 from trainer.memory.quantisation import bitsandbytes_functions, broken_bitsandbytes
 from trainer.memory.transport import Transport
 from trainer.optim.updater import Updater
-from trainer.preflight.allowances import HAS_EXPANDABLE_SEGMENTS
 from trainer.preflight.machine import anonymous_memory
 from trainer.recipe.schema import Optimizer
 
 _SECONDS_BETWEEN_READINGS = 0.02
-
-
-def configure_allocator() -> None:
-    """Before CUDA starts. Segments that grow in place leave little memory stranded between tensors."""
-    if HAS_EXPANDABLE_SEGMENTS and "PYTORCH_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
 def take(device: torch.device) -> None:
@@ -33,8 +25,8 @@ def take(device: torch.device) -> None:
 
 
 def cap_allocator(device: torch.device, nbytes: int, always: bool = False) -> None:
-    """Windows' driver spills into system memory and crawls, where a cap gives an error that the run recovers from."""
-    if device.type == "cuda" and (always or sys.platform == "win32"):
+    """Where the driver would spill and crawl, a cap gives an error that the run recovers from."""
+    if device.type == "cuda" and (always or SPILLS_INTO_RAM):
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, nbytes / total), device)
 

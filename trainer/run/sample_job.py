@@ -49,7 +49,6 @@ class SampleJob:
         return plan_generation(self._workload(planning=True)[0], targets)
 
     def run(self) -> None:
-        devices.configure_allocator()
         recipe, (work, model) = self.recipe, self._workload(planning=False)
         cards, targets = self._cards()
         plan = plan_generation(work, targets)

@@ -40,8 +40,8 @@ def as_setback(error: BaseException) -> Setback | None:
     """A new exception, since the old one's traceback keeps alive the tensors that have to go."""
     if isinstance(error, Setback):
         return copy.copy(error)
-    # cuBLAS, cuDNN and the driver allocate outside torch's allocator, and fail with plain errors.
-    signs = ("CUDA error: out of memory", "STATUS_ALLOC_FAILED")
+    # cuBLAS, cuDNN, Triton and the driver allocate outside torch's allocator, and fail with plain errors.
+    signs = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
     if isinstance(error, torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and any(s in str(error) for s in signs)
     ):

@@ -28,7 +28,10 @@ def check_streaming(trainee: Trainee, rows: Sequence[Fields]) -> None:
         trainee.updater.clear_gradients()
         return copies
 
-    pairs = list(zip(gradients(synchronous=True), gradients(synchronous=False), strict=True))
+    try:
+        pairs = list(zip(gradients(synchronous=True), gradients(synchronous=False), strict=True))
+    finally:  # the run outlives running out of memory here
+        transport.synchronous = False
     is_judgeable = all(plain.isfinite().all() for plain, _ in pairs)
     if is_judgeable and not all((plain - ahead).norm() <= _TOLERANCE * plain.norm() for plain, ahead in pairs):
         streamer.forget()

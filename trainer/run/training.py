@@ -46,7 +46,6 @@ def train(
     planner: Planner = make_plan,
     transports: Callable[[torch.device], Transport] = transport_for,
 ) -> None:
-    devices.configure_allocator()
     device = own_device()
     # Before anything creates a CUDA context, which the allowances count already.
     target = present_target(recipe.memory, device.index, local_processes())

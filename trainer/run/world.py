@@ -43,6 +43,8 @@ class World:
                 f"{size} processes were launched, but accelerate joined {state.num_processes}.",
                 "Launch with one of the files in accelerate_configs/.",
             )
+        # NCCL takes its memory at the first exchange, which would otherwise come when the card is fullest.
+        distributed.all_reduce(torch.zeros(1, device=device))
         return cls(device, state.process_index, size, distributed.new_group(backend="gloo", timeout=_PATIENCE))
 
     @property

@@ -1,0 +1,21 @@
+"""Plans for small models, with no files."""
+
+from trainer.models.synthetic import known_family, random_model
+from trainer.preflight.cards import GIB, named_card
+from trainer.preflight.target import Target
+from trainer.preflight.workload import Workload
+from trainer.recipe.reader import build_recipe
+
+
+def workload(architecture, size="tiny", processes=1, **sections):
+    data = {"sources": [{"images": "unused"}], "resolution": 32, "buckets": False, "max_text_tokens": 32}
+    values = {"model": "unused", "output_dir": "unused", **sections, "data": data | sections.get("data", {})}
+    return Workload.of(build_recipe(values), random_model(known_family(architecture, size)), processes=processes)
+
+
+def target(budget=64 * GIB, card="cpu", ram=64 * GIB, processes=1):
+    return Target(named_card(card), int(budget), int(ram), processes)
+
+
+def peak(plan):
+    return max(need.device_bytes for need in plan.phases.values())

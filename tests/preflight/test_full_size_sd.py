@@ -1,0 +1,22 @@
+import pytest
+from full_size import assert_docs_row_is_true, from_the_field, shipped
+from harness import ROOT
+
+
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/sd*.yaml")), ids=lambda path: path.stem)
+def test_the_docs_table_is_true(recipe):
+    assert_docs_row_is_true(recipe)
+
+
+def test_an_sdxl_lora_at_batch_4_fits_12_gb_with_nothing_lossy():
+    plan = shipped("sdxl_lora", "train.batch_size=4").plan(vram=12, ram=32)
+    assert (plan.fits, plan.lossy) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("model", "more"),
+    [("stabilityai/stable-diffusion-2", ""), ("CompVis/stable-diffusion-v1-4", "--train_text_encoder")],
+)
+def test_full_dreambooth_fits_an_rtx_3060_class_images_included(tmp_path, model, more):
+    plan = from_the_field(2, model, tmp_path, more).plan("RTX 3060", ram=32)
+    assert (plan.fits, plan.lossy, "class_images" in plan.phases) == (True, [], True)

@@ -1,0 +1,102 @@
+"""Properties of the planner, over budgets from ample to hopeless."""
+
+import functools
+import random
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+from plans import peak, target, workload
+
+from trainer.errors import BadInput
+from trainer.preflight.advice import suggest
+from trainer.preflight.cards import GIB
+from trainer.preflight.planner import make_plan
+from trainer.preflight.target import described_target
+from trainer.recipe.reader import read_recipe
+from trainer.recipe.writer import recipe_text
+
+JOBS = {
+    "flux": lambda: workload("flux1-dev", "mid", data={"resolution": 256}, train={"batch_size": 3}),
+    "sd-full": lambda: workload("sd15", method="full", prior={"prompt": "a"}, samples={"prompts": ["a"]}),
+}
+
+
+@functools.cache
+def plans_by_budget(name):
+    work, chance = JOBS[name](), random.Random(0)
+    ample = peak(make_plan(work, target()))
+    shares = sorted([0.01, 1.0, *(chance.uniform(0.1, 1) ** 2 for _ in range(6))])
+    return [make_plan(work, target(share * ample)) for share in shares]
+
+
+def fitting(name):
+    return [plan for plan in plans_by_budget(name) if plan.fits]
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_plan_never_exceeds_its_budget(name):
+    fits = [plan.fits for plan in plans_by_budget(name)]
+    assert fits == sorted(fits) and not fits[0]
+    assert len({plan.settings for plan in fitting(name)}) >= 3
+    assert [plan for plan in fitting(name) if peak(plan) > plan.target.budget] == []
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_more_memory_is_never_slower_or_lossier(name):
+    for less, more in pairwise(fitting(name)):
+        assert (len(more.lossy), more.step_seconds) <= (len(less.lossy), less.step_seconds)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_planning_a_saved_plan_changes_nothing(name, tmp_path):
+    for plan in fitting(name)[:3]:
+        (tmp_path / "saved.yaml").write_text(recipe_text(plan.work.recipe.but(memory=plan.memory), complete=False))
+        saved = read_recipe(tmp_path / "saved.yaml")
+        assert "auto" not in saved.memory.model_dump().values()
+        again = make_plan(replace(plan.work, recipe=saved), described_target(saved.memory, "cpu"))
+        assert (again.fits, again.memory, again.phases) == (True, plan.memory, plan.phases)
+
+
+def with_memory(work, **memory):
+    return replace(work, recipe=work.recipe.but(memory=work.recipe.memory.but(**memory)))
+
+
+def test_keys_that_the_user_set_stay_even_if_the_plan_is_worse_for_it():
+    tight = fitting("flux")[0]
+    pins = {"micro_batch": 3, "checkpointing": "none", "streamed_blocks": 0, "quantize": "none"}
+    plan = make_plan(with_memory(tight.work, **pins), tight.target)
+    assert not plan.fits
+    assert plan.memory.model_dump(include=set(pins)) == pins
+    assert plan.shortfall.phase == "train"
+    assert plan.shortfall.nbytes == peak(plan) - tight.target.budget
+
+
+def test_each_suggested_change_fits(tmp_path):
+    work = workload("sd15", method="full", optimizer={"name": "adamw"})
+    floor = peak(make_plan(work, target(1)))
+    tight = target(0.9 * floor)
+    *changes, room = suggest(make_plan(work, tight))
+    assert changes and room.endswith("GiB free on the card")
+    (tmp_path / "recipe.yaml").write_text(recipe_text(work.recipe, complete=False))
+    for change in changes:
+        assert make_plan(replace(work, recipe=read_recipe(tmp_path / "recipe.yaml", change.split())), tight).fits
+
+
+@pytest.mark.parametrize(("family", "precision"), [("flux1-dev", "fp32"), ("sd15", "fp16")])
+def test_a_card_without_bf16_never_gets_it_and_flux_never_gets_fp16(family, precision):
+    work, old_card = workload(family), target(card="V100")
+    assert make_plan(work, old_card).memory.precision == precision
+    with pytest.raises(BadInput, match="V100 has no bf16"):
+        make_plan(with_memory(work, precision="bf16"), old_card)
+
+
+def test_several_gpus_share_the_rows_and_the_host():
+    def planned(processes):
+        work = workload("flux1-dev", processes=processes, train={"batch_size": 4})
+        return make_plan(work, target(12 * GIB, "RTX 3060", processes=processes))
+
+    one, two = planned(1), planned(2)
+    assert (one.memory.micro_batch, two.memory.micro_batch) == (4, 2)
+    assert two.phases["train"].allowances.keys() - one.phases["train"].allowances.keys() == {"collectives"}
+    assert two.phases["load"].host_bytes == 2 * one.phases["load"].host_bytes
