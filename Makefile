@@ -2,14 +2,18 @@ PYTHON ?= python3
 # Pin a build with, for example, TORCH=torch==2.13.0.
 TORCH ?= torch>=2.11
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-slow lint docs
 
 demo: .venv/installed
 	$(BIN)/fitbooth demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

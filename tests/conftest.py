@@ -12,6 +12,15 @@ from unittest import mock
 
 import pytest
 
+gc.set_threshold(200_000)  # as the command does
+
+LONGEST_FILES = ("test_full_size_flux", "test_full_size_sd", "test_it_learns", "test_run_launches", "test_accuracy")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that the workers finish together."""
+    items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_user_cache(tmp_path_factory):

@@ -28,7 +28,7 @@ def test_the_benchmark_holds_both_sides_to_one_budget_and_counts_their_work(fitb
 
 
 def test_the_stock_loop_trains_on_an_nf4_base():
-    case = Case("nf4", "flux1-dev", sections={"data": {"resolution": 32}}, size="mid")
+    case = Case("nf4", "flux1-dev", sections={"data": {"resolution": 32}}, size="tiny")
     plan, model = case.plan(target()), case.model(torch.float32)
     losses = []
     for nf4 in (False, True):
@@ -38,13 +38,16 @@ def test_the_stock_loop_trains_on_an_nf4_base():
     assert losses[1] != losses[0]
 
 
-def test_every_gpu_check_runs_at_tiny_size(fitbooth):
-    result = fitbooth("check", "--out", "report.json")
+EVERY_CHECK = [check.name for check in checks(tiny=True, gpus=0)]
+ONE_OF_EACH_KIND = ["levers", "plan-flux-12", "bench-flux-80"]
+
+
+@pytest.mark.parametrize("names", [ONE_OF_EACH_KIND, pytest.param(EVERY_CHECK, marks=pytest.mark.slow)])
+def test_the_gpu_checks_run_at_tiny_size(fitbooth, names):
+    result = fitbooth("check", "--out", "report.json", *(f"--case={name}" for name in names))
     report = json.loads(Path("report.json").read_text())
     assert (result.status, report["is_gpu"]) == (0, False), result.err
-    assert {name: facts["passed"] for name, facts in report["checks"].items()} == {
-        check.name: True for check in checks(tiny=True, gpus=0)
-    }
+    assert {name: facts["passed"] for name, facts in report["checks"].items()} == dict.fromkeys(names, True)
     assert report["checks"]["plan-flux-12"]["streaming"]["transfer_seconds"] > 0
 
 

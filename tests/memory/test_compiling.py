@@ -20,9 +20,8 @@ def test_compiling_composes_with_the_levers_and_stops_once_it_has_seen_the_bucke
     subjects = photos(tmp_path / "sks", 2, sizes=((32, 32), (48, 24)))
 
     def train(name, steps, **memory):
-        return run(
-            tiny("flux1-dev"), subjects, tmp_path / name, data={"resolution": 24}, train={"steps": steps}, memory=memory
-        )
+        sections = {"data": {"resolution": 24}, "lora": {"targets": ["to_q", "ff.net.2"]}, "train": {"steps": steps}}
+        return run(tiny("flux1-dev"), subjects, tmp_path / name, memory=memory, **sections)
 
     train("compiled", 4, compile=True, **LEVERS)
     graphs = compiled.frame_count

@@ -19,15 +19,18 @@ def traced_and_measured(architecture, **sections):
     plan = make_plan(workload(architecture, "mid", **{"data": {"resolution": 128}} | sections), target())
     peaks = measure(plan, torch.device("cpu")).peaks
     assert peaks.keys() == plan.phases.keys()
-    return {name: need.usage.tensor_bytes for name, need in plan.phases.items()}, {
-        name: each.tensor_bytes for name, each in peaks.items()
-    }
+    traced = {name: need.usage.tensor_bytes for name, need in plan.phases.items()}
+    return traced, {name: each.tensor_bytes for name, each in peaks.items()}
+
+
+def slow(architecture, **sections):
+    return pytest.param(architecture, sections, marks=pytest.mark.slow)
 
 
 @functools.cache
 def flux_step(*levers):
     memory = PLAIN | {key: LEVERS[key] for key in levers}
-    return [side["train"] for side in traced_and_measured("flux1-dev", memory=memory, train={"batch_size": 2})]
+    return [side["train"] for side in traced_and_measured("flux1-dev", memory=memory)]
 
 
 @pytest.mark.parametrize(
@@ -35,8 +38,12 @@ def flux_step(*levers):
     [
         ("flux1-dev", {"optimizer": {"name": "prodigy"}, "train": {"text_encoder": True}, "samples": SAMPLES}),
         ("flux1-dev", {"memory": {"quantize": "nf4", "checkpointing": 2, "keep_attention": True}}),
-        ("sdxl", {"prior": {"prompt": "a"}, "samples": SAMPLES, "memory": {"checkpointing": "all"}}),
         ("sd15", {"method": "full", "optimizer": {"name": "adamw"}, "train": {"ema": 0.9}}),
+        slow("sdxl", prior={"prompt": "a"}, samples=SAMPLES, memory={"checkpointing": "all"}),
+        slow("sdxl", method="full", optimizer={"max_grad_norm": 0}, memory={"step_in_backward": True}),
+        slow("sd21", lora={"dora": True}, data={"resolution": 128, "random_crop": True, "masked_loss": True}),
+        slow("flux1-schnell", memory={"quantize": "int8", "streamed_blocks": 5, "cache_text": False}),
+        slow("flux1-dev", method="full", memory={"master_weights": "bf16"}),
     ],
 )
 def test_every_phase_is_within_two_percent_of_the_allocator(architecture, sections):

@@ -12,7 +12,10 @@ def test_the_docs_table_is_true(recipe):
 
 @pytest.mark.parametrize(
     ("vram", "ram", "batch", "recomputes", "streams"),
-    [(80, 32, 1, False, False), (24, 32, 1, True, False), (12, 32, 4, None, True), (4, 32, 1, True, True)],
+    [
+        *[(80, 32, 1, False, False), (24, 32, 1, True, False), (12, 32, 1, None, True), (4, 32, 1, True, True)],
+        pytest.param(12, 32, 4, None, True, marks=pytest.mark.slow),
+    ],
 )
 def test_a_lora_fits_in_bf16_with_nothing_lossy(vram, ram, batch, recomputes, streams):
     plan = shipped("flux_lora", f"train.batch_size={batch}").plan(vram=vram, ram=ram)
@@ -30,12 +33,15 @@ def test_the_disk_figure_includes_the_download():
     assert shipped("flux_lora").plan(vram=24, ram=32).disk["download"] == pytest.approx(33.7e9, rel=0.01)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("vram", [12, 24, 80])
 @pytest.mark.parametrize("index", [0, 1])
-def test_the_command_lines_that_ran_out_on_80_gb_fit_12(tmp_path, index):
-    plan = from_the_field(index, "black-forest-labs/FLUX.1-dev", tmp_path).plan(vram=12, ram=32)
+def test_the_command_lines_that_failed_on_80_gb_fit_any_card(tmp_path, index, vram):
+    plan = from_the_field(index, "black-forest-labs/FLUX.1-dev", tmp_path).plan(vram=vram, ram=32)
     assert (plan.fits, plan.lossy) == (True, [])
 
 
+@pytest.mark.slow
 def test_flux_in_full_fits_80_gb_and_names_the_trade():
     plan = shipped("flux_lora", "method=full").plan(vram=80, ram=64)
     assert plan.fits and "accuracy (master_weights=bf16)" in trade(plan)

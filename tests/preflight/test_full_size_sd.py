@@ -8,6 +8,7 @@ def test_the_docs_table_is_true(recipe):
     assert_docs_row_is_true(recipe)
 
 
+@pytest.mark.slow
 def test_an_sdxl_lora_at_batch_4_fits_12_gb_with_nothing_lossy():
     plan = shipped("sdxl_lora", "train.batch_size=4").plan(vram=12, ram=32)
     assert (plan.fits, plan.lossy) == (True, [])

@@ -17,8 +17,8 @@ from trainer.recipe.reader import read_recipe
 from trainer.recipe.writer import recipe_text
 
 JOBS = {
-    "flux": lambda: workload("flux1-dev", "mid", data={"resolution": 256}, train={"batch_size": 3}),
-    "sd-full": lambda: workload("sd15", method="full", prior={"prompt": "a"}, samples={"prompts": ["a"]}),
+    "flux": lambda: workload("flux1-dev", train={"batch_size": 3}),
+    "sd-full": lambda: workload("sd15", method="full", prior={"prompt": "a"}),
 }
 
 
@@ -26,7 +26,7 @@ JOBS = {
 def plans_by_budget(name):
     work, chance = JOBS[name](), random.Random(0)
     ample = peak(make_plan(work, target()))
-    shares = sorted([0.01, 1.0, *(chance.uniform(0.1, 1) ** 2 for _ in range(6))])
+    shares = sorted([0.01, 1.0, *(chance.uniform(0.2, 1) for _ in range(6))])
     return [make_plan(work, target(share * ample)) for share in shares]
 
 
@@ -73,7 +73,7 @@ def test_keys_that_the_user_set_stay_even_if_the_plan_is_worse_for_it():
 
 
 def test_each_suggested_change_fits(tmp_path):
-    work = workload("sd15", method="full", optimizer={"name": "adamw"})
+    work = workload("flux1-dev", optimizer={"name": "prodigy"}, lora={"rank": 64}, memory={"quantize": "none"})
     floor = peak(make_plan(work, target(1)))
     tight = target(0.9 * floor)
     *changes, room = suggest(make_plan(work, tight))

@@ -14,7 +14,7 @@ from trainer.errors import BadInput
 from trainer.recipe.reader import read_recipe
 from trainer.recipe.schema import Recipe
 from trainer.recipe.writer import recipe_text
-from trainer.terminal import printable, results, say
+from trainer.terminal import console, printable, results, say
 
 if TYPE_CHECKING:
     from trainer.preflight.plan import Plan
@@ -73,13 +73,14 @@ def plan_and_show(
     inquiry = Inquiry.of(recipe, gpus)
     for line in inquiry.data_lines:
         say(line) if quiet else results.print(printable(line), soft_wrap=True)
-    plans = [inquiry.plan(name, size, ram) for name, size in cards]
+    with console.status("Planning"):
+        plans = [inquiry.plan(name, size, ram) for name, size in cards]
     if not quiet:
         show_plan(plans[0], results) if len(plans) == 1 else show_comparison(plans, results)
     return plans
 
 
-def _measure(plan: "Plan", console: Console | None) -> dict[str, Any]:
+def _measure(plan: "Plan", output: Console | None) -> dict[str, Any]:
     from trainer.preflight.display import show_measurement
     from trainer.preflight.measure import measure
     from trainer.run.device import take
@@ -92,6 +93,6 @@ def _measure(plan: "Plan", console: Console | None) -> dict[str, Any]:
         raise BadInput(f"There is no GPU here to measure a plan for the {plan.target.card.name} on.", "Add --card cpu.")
     take(device)
     measurement = measure(plan, device)
-    if console:
-        show_measurement(plan, measurement, console)
+    if output:
+        show_measurement(plan, measurement, output)
     return {"measured": {name: asdict(peak) for name, peak in measurement.peaks.items()}, "measured_on": device.type}

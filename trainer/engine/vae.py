@@ -1,5 +1,6 @@
 """Pictures to latent distributions, and latents to pictures."""
 
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -25,6 +26,7 @@ class Vae:
         setattr(vae, "decoder" if half == "encoder" else "encoder", None)
         if tiled:
             vae.enable_tiling()
+            vae.blend_v, vae.blend_h = partial(_blend, 2), partial(_blend, 3)
             vae.tile_sample_min_size = min(vae.tile_sample_min_size, _TILE_PIXELS)
             vae.tile_latent_min_size = vae.tile_sample_min_size // model.family.vae_scale
         place(vae, skeleton.sources, [], Layout(dtype), transport)
@@ -57,3 +59,12 @@ class Vae:
         unscaled = self._transport.to_device(latents, self._dtype) / self._scale + self._shift
         pictures = self.module.decode(unscaled, return_dict=False)[0]
         return (pictures.float() / 2 + 0.5).clamp_(0, 1).mul_(255).round_().permute(0, 2, 3, 1)
+
+
+def _blend(axis: int, before: Tensor, tile: Tensor, overlap: int) -> Tensor:
+    """Fades a tile's start in over its neighbour's end, in one operation where diffusers takes five a line."""
+    overlap = min(before.shape[axis], tile.shape[axis], overlap)
+    start, end = tile.narrow(axis, 0, overlap), before.narrow(axis, before.shape[axis] - overlap, overlap)
+    fade = torch.arange(overlap, 0, -1, device=tile.device) / overlap
+    start.lerp_(end, fade.to(tile.dtype).view(-1, *[1] * (3 - axis)))
+    return tile

@@ -13,6 +13,7 @@ from trainer.preflight.levers import pinned
 from trainer.preflight.plan import Plan
 from trainer.preflight.planner import make_plan
 from trainer.preflight.workload import Workload
+from trainer.terminal import say
 
 Change = dict[str, Any]
 """Recipe keys, as overrides name them, with their new values."""
@@ -29,6 +30,7 @@ def refusal(plan: Plan, suggestions: list[str] | None = None) -> DoesNotFit:
 
 def suggest(plan: Plan) -> list[str]:
     """Single changes, mildest first. If none is enough, as few together as are."""
+    say("Looking for changes that would fit. Each is planned in turn, which can take a few minutes.")
     work, changes = plan.work, list(_changes(plan.work))
     found: list[Change] = []
     for change in changes:

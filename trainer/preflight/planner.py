@@ -23,6 +23,15 @@ def make_plan(work: Workload, target: Target, confirm_misfit: bool = True) -> Pl
     return _Planner(work, target).plan(confirm_misfit)
 
 
+def untraced_plan(work: Workload, target: Target) -> Plan:
+    """The recipe's own keys and the first choice for the rest, for a model so small that anything fits."""
+    settings = levers_for(work, target).first
+    if settings.precompute_modulation:
+        census = Traces(work, cuda=False).census(settings)
+        settings = settings.but(precompute_modulation=census.can_precompute)
+    return Plan(work, target, settings)
+
+
 def class_image_settings(settings: Settings, blocks: int) -> Settings:
     """Each process draws its own class images, so a base that has to be sharded is streamed for them."""
     if not settings.shard:

@@ -48,7 +48,7 @@ class Traces:
 
     def encode_images(self, settings: Settings) -> Usage:
         settings = only(settings, "precision", "encode_batch", "vae_on_cpu", "vae_tiling")
-        return self._phase("encode_images", settings, Rehearsal.encode_images)
+        return self._phase(("encode_images", self.work.bucket), settings, Rehearsal.encode_images)
 
     def decode(self, settings: Settings, sampling: Sampling, for_training: bool) -> Usage:
         settings = only(settings, "precision", *(("vae_on_cpu", "vae_tiling") if for_training else ("tile_samples",)))
@@ -99,4 +99,5 @@ class Traces:
         return self.work.identity, self.cuda, parts
 
     def _phase(self, name: object, settings: Settings, run: Callable[[Rehearsal], object]) -> Usage:
-        return remembered(Usage, self.key(name, settings), lambda: Stage(self.work, settings, self.cuda).trace(run))
+        key = self.work.model_identity, self.cuda, name, settings
+        return remembered(Usage, key, lambda: Stage(self.work, settings, self.cuda).trace(run))

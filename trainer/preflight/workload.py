@@ -9,7 +9,7 @@ from trainer.data.buckets import Bucket, all_buckets
 from trainer.data.catalog import Catalog
 from trainer.data.stream import RowStream
 from trainer.engine.build import Changes
-from trainer.engine.defaults import sample_size, training_side, with_defaults
+from trainer.engine.defaults import sample_size, text_options, training_side, with_defaults
 from trainer.engine.sampling import Sampling
 from trainer.families.base import Family
 from trainer.families.text import TextEncoder
@@ -102,20 +102,24 @@ class Workload:
         return self.passes(micro_batch) > 1 or (self.mixes_buckets and self.rows > 1)
 
     @cached_property
+    def model_identity(self) -> str:
+        """Changes with whatever can change a trace of the encoders or the VAE, besides the pictures' size."""
+        start = {
+            component: {name: update.rank for name, update in layers.items()}
+            for component, layers in self.start.items()
+        }
+        return digest(self.family.configs, self.stored_dtypes, start, text_options(self.recipe.data))
+
+    @cached_property
     def identity(self) -> str:
-        """Changes with whatever can change a trace."""
-        recipe = self.recipe
+        """Changes with whatever can change any trace."""
         kept = {
             "method": True,
             "lora": True,
             "train": {"text_encoder", "ema"},
             "optimizer": {"name"},
-            "data": {"masked_loss", "max_text_tokens", "clip_chunks", "clip_skip"},
-        }
-        start = {
-            component: {name: update.rank for name, update in layers.items()}
-            for component, layers in self.start.items()
+            "data": {"masked_loss"},
         }
         sizes = self.bucket, self.mixes_buckets, self.rows, self.processes, bool(self.sample_count)
         samplings = self.samples, self.class_images
-        return digest(recipe.model_dump(include=kept), self.family.configs, self.stored_dtypes, start, sizes, samplings)  # type: ignore[arg-type]
+        return digest(self.recipe.model_dump(include=kept), self.model_identity, sizes, samplings)  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from trainer.preflight.plan import Plan, size_text
 from trainer.preflight.planner import make_plan
 from trainer.preflight.target import Target
 from trainer.preflight.workload import Workload
-from trainer.terminal import warn
+from trainer.terminal import console, warn
 
 Planner = Callable[[Workload, Target], Plan]
 
@@ -28,7 +28,8 @@ def tightest(targets: list[Target]) -> Target:
 def first_plan(work: Workload, target: Target, planner: Planner) -> Plan:
     recipe = work.recipe
     cached = sum(path.stat().st_size for path in recipe.cache_folder.glob("*-v*/*"))
-    plan = planner(work, replace(target, free_disk=free_disk(recipe.cache_folder) + cached))
+    with console.status("Planning"):
+        plan = planner(work, replace(target, free_disk=free_disk(recipe.cache_folder) + cached))
     if not plan.fits:
         raise refusal(plan)
     needed = sum(plan.disk.values())

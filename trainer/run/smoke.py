@@ -9,6 +9,7 @@ from trainer.engine.defaults import with_defaults
 from trainer.formats.lora_files import read_lora
 from trainer.models.opening import open_model
 from trainer.models.synthetic import random_model
+from trainer.preflight.planner import untraced_plan
 from trainer.publish.trackers import check_trackers
 from trainer.recipe.schema import Logging, Recipe
 from trainer.run.training import train
@@ -30,7 +31,9 @@ def smoke_test(recipe: Recipe) -> None:
     side = 2 * small.pixel_multiple
     with tempfile.TemporaryDirectory(prefix="fitbooth-smoke-") as scratch:
         say(f"Smoke test: {_STEPS} steps on a small {real.title} with random weights. Nothing is kept.")
-        train(_scaled_down(recipe, Path(scratch) / "run", side, len(catalog.subjects)), random_model(small))
+        train(
+            _scaled_down(recipe, Path(scratch) / "run", side, len(catalog.subjects)), random_model(small), untraced_plan
+        )
     say("The smoke test passed.")
 
 
@@ -38,7 +41,7 @@ def _scaled_down(recipe: Recipe, folder: Path, side: int, pictures: int) -> Reci
     several = isinstance(recipe.data.resolution, list)
     uncached = {"cache_latents": False, "cache_text": False} if pictures > _MOST_CACHED else {}
     # These keys describe the real machine, or would take minutes on a CPU.
-    machine = dict.fromkeys(("vram", "ram", "precision", "compile", "shard"), "auto")
+    machine = dict.fromkeys(("vram", "ram", "precision", "compile", "cuda_graphs", "shard"), "auto")
     batch_size = min(recipe.train.batch_size, _LARGEST_BATCH)
     return recipe.but(
         output_dir=folder,

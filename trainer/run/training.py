@@ -67,7 +67,8 @@ def train(
         say("\n".join(lines))
         work, target = Workload.of(recipe, model, catalog, world.size), tightest(world.gather(target))
         plan = world.on_main(lambda: first_plan(work, target, planner))
-        show_plan(plan, console)
+        if plan.phases:
+            show_plan(plan, console)
         transport, meter = transports(device), devices.Meter(device)
         plan = _checked_on_device(plan, transport, world)
         stack.enter_context(meter.watching())
