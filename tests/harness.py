@@ -9,7 +9,9 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from trainer.preflight.planner import untraced_plan
+from trainer.memory.settings import Settings
+from trainer.preflight.levers import pinned
+from trainer.preflight.plan import Plan
 from trainer.recipe.reader import build_recipe
 from trainer.run.training import train
 
@@ -52,7 +54,13 @@ def recipe_for(model, images, output, **sections):
     return build_recipe(recipe_values(model, images, output, **sections))
 
 
-def run(model, images, output, planner=untraced_plan, transports=None, **sections):
+def unplanned(work, target):
+    """Takes the recipe's `memory` keys as they are, and saves the seconds that tracing takes."""
+    plain = {"micro_batch": work.rows, "cache_latents": not work.recipe.data.random_crop}
+    return Plan(work, target, Settings(**plain | pinned(work)))
+
+
+def run(model, images, output, planner=unplanned, transports=None, **sections):
     """Trains, and returns the trained weights."""
     extra = {"transports": transports} if transports else {}
     train(recipe_for(model, images, output, **sections), planner=planner, **extra)

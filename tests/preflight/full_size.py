@@ -33,8 +33,8 @@ def from_the_field(index, model, folder, more=""):
 
 def assert_docs_row_is_true(recipe):
     """Figures may move a little with the libraries' versions."""
-    lines = (ROOT / "docs/preflight.md").read_text(encoding="utf-8").splitlines()
-    [written] = [line for line in lines if line.startswith(f"| `{recipe.stem}` |")]
+    table = (ROOT / "docs/preflight.md").read_text(encoding="utf-8").split("recipes -->")[1].split("\n\n")[0]
+    [written] = [line for line in table.splitlines() if line.startswith(f"| `{recipe.stem}` |")]
     planned = recipe_row(recipe, shipped_plans(recipe))
     assert NUMBER.sub("", written) == NUMBER.sub("", planned), "run: make docs"
     for was, now in zip(NUMBER.findall(written), NUMBER.findall(planned), strict=True):

@@ -2,8 +2,13 @@ import pytest
 from full_size import assert_docs_row_is_true, from_the_field, shipped
 from harness import ROOT
 
+RECIPES = [
+    pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem == "sdxl_full"))
+    for path in sorted(ROOT.glob("recipes/sd*.yaml"))
+]
 
-@pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/sd*.yaml")), ids=lambda path: path.stem)
+
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_the_docs_table_is_true(recipe):
     assert_docs_row_is_true(recipe)
 

@@ -10,7 +10,7 @@ import torch.distributed as distributed
 from trainer.cli.options import importing
 
 with importing():
-    from harness import untraced_plan
+    from harness import unplanned
     from run_helpers import spying
 
     from trainer.errors import BadInput
@@ -52,7 +52,7 @@ if __name__ == "__main__":
     orders = Path(sys.argv[1])
     with mock.patch.object(World, "leave", lambda world: world.gather(None)):
         seen = {
-            name: observe(values, make_plan if name.startswith("planned") else untraced_plan)
+            name: observe(values, make_plan if name.startswith("planned") else unplanned)
             for name, values in json.loads(orders.read_text()).items()
         }
     orders.with_name(f"seen-{distributed.get_rank()}.json").write_text(json.dumps(seen))

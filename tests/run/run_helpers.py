@@ -13,11 +13,10 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from harness import recipe_values, trained_weights
+from harness import recipe_values, trained_weights, unplanned
 
 from trainer.cli.main import main
 from trainer.files import write_text
-from trainer.preflight.planner import untraced_plan
 from trainer.recipe.reader import build_recipe
 from trainer.run import training
 
@@ -44,7 +43,7 @@ class Job:
     def values(self):
         return recipe_values(self.model, self.images, self.output, **self.sections)
 
-    def run(self, planner=untraced_plan):
+    def run(self, planner=unplanned):
         training.train(build_recipe(self.values), planner=planner)
         return trained_weights(self.output)
 
@@ -117,7 +116,7 @@ class Forked:
     def _main(self, recipe, fault, environment):
         os.environ.update(environment)
         sys.argv, sys.stderr = ["fitbooth", "train", str(recipe)], self._log.open("w", buffering=1)
-        training.train = partial(training.train, planner=untraced_plan)
+        training.train = partial(training.train, planner=unplanned)
         if fault:
             fault.__enter__()
         main()

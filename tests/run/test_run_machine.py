@@ -6,11 +6,11 @@ import psutil
 import pynvml
 import pytest
 import torch
+from harness import unplanned
 
 from trainer.errors import BadInput, DoesNotFit
 from trainer.preflight import machine
 from trainer.preflight.cards import GIB, named_card
-from trainer.preflight.planner import untraced_plan
 from trainer.preflight.target import Target
 from trainer.run import launch, planning
 
@@ -100,7 +100,7 @@ def test_the_plan_is_for_the_tightest_card_and_host():
 def test_a_disk_too_small_for_the_result_is_refused_before_training(job, monkeypatch):
     monkeypatch.setattr(planning, "free_disk", lambda path: 100)
     with pytest.raises(DoesNotFit, match="The disk has"):
-        job.run(lambda work, target: replace(untraced_plan(work, target), disk={"output": 101}))
+        job.run(lambda work, target: replace(unplanned(work, target), disk={"output": 101}))
 
 
 @pytest.mark.parametrize("fault", ["absent", "kernel"])

@@ -6,14 +6,14 @@ from functools import partial
 import pytest
 import torch
 from fixtures.format_1 import FIXTURE, train_fixture
-from harness import assert_identical, assert_same_weights, learned, metrics
+from harness import assert_identical, assert_same_weights, learned, metrics, unplanned
 from run_helpers import SAMPLES, before_calls, flip_a_byte, raising
 from safetensors.torch import load_file
 
 from trainer.engine.trainee import Trainee
 from trainer.errors import BadInput, DoesNotFit
 from trainer.optim.updater import Updater
-from trainer.preflight.planner import make_plan, untraced_plan
+from trainer.preflight.planner import make_plan
 from trainer.run.journal import Journal
 from trainer.run.setbacks import Stopped
 from trainer.run.stepper import Stepper
@@ -103,7 +103,7 @@ def test_running_out_of_memory_replans_and_gives_the_same_weights(job, method, o
 
     def planner(work, target):
         budgets.append(target.budget)
-        return untraced_plan(work, target)
+        return unplanned(work, target)
 
     expected = job.but("whole").run()
     with before_calls(owner, name, {2}, out_of_memory):
