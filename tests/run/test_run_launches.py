@@ -110,7 +110,7 @@ def test_two_processes_train_what_one_does(jobs, seen, name):
 
 def test_gradients_are_exchanged_once_a_step_however_many_passes_it_has(seen):
     for each in seen["uneven"]:
-        assert each["values_exchanged"] == 3 * (each["values_trained"] + len(["loss", "norm"]))
+        assert each["values_exchanged"] == len(["greeting"]) + 3 * (each["values_trained"] + len(["loss", "norm"]))
 
 
 def test_caching_is_shared_out(seen):

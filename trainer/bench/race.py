@@ -22,6 +22,7 @@ from trainer.run.device import cap_allocator, release, synchronize
 from trainer.run.setbacks import as_setback
 
 _WARM_UP_STEPS = 2
+_MATRIX_SIDE = {"cuda": 8192, "cpu": 2048}
 
 
 def race(
@@ -41,11 +42,15 @@ def race(
         del ours, window
         release(device)
         [stock_seconds] = _medians([stock_step(plan, model, transport, setting)], device, steps)
-    else:  # step by step in turn, so that other load on the machine hits both alike
-        our_seconds, stock_seconds = _medians([ours, stock_step(plan, model, transport, setting)], device, steps)
+        release(device)
+        [product_seconds] = _medians([_product(device, plan.settings.dtype)], device, steps)
+    else:  # step by step in turn, so that other load on the machine hits all alike
+        contenders = [ours, stock_step(plan, model, transport, setting), _product(device, plan.settings.dtype)]
+        our_seconds, stock_seconds, product_seconds = _medians(contenders, device, steps)
     release(device)
     result: dict[str, Any] = {"ours": {"setting": _describe(plan)}, "stock": {"setting": str(setting)}}
-    result, rate = counted(plan, setting) if with_counts else result, _matmul_rate(device, plan.settings.dtype)
+    result = counted(plan, setting) if with_counts else result
+    rate = 2 * _MATRIX_SIDE[device.type] ** 3 / product_seconds
     for side, seconds, peak in (("ours", our_seconds + extra, our_peak), ("stock", stock_seconds, stock_peak)):
         result[side] |= {"seconds": seconds, "peak_bytes": peak}
         if with_counts:
@@ -132,7 +137,6 @@ def _seconds(work: Step, device: torch.device) -> float:
     return time.perf_counter() - started
 
 
-def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    side = 8192 if device.type == "cuda" else 1024
-    matrix = torch.randn(side, side, device=device, dtype=dtype)
-    return 2 * side**3 / min(_seconds(lambda: matrix @ matrix, device) for _ in range(8))
+def _product(device: torch.device, dtype: torch.dtype) -> Step:
+    matrix = torch.randn([_MATRIX_SIDE[device.type]] * 2, device=device, dtype=dtype)
+    return lambda: matrix @ matrix

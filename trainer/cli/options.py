@@ -25,6 +25,7 @@ def importing() -> Iterator[None]:
     """The libraries make millions of objects that never die. Not scanning them, now or later, saves seconds."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler, which measures a CPU's allocator
     gc.disable()
     try:
         yield
