@@ -27,6 +27,12 @@ def test_the_benchmark_holds_both_sides_to_one_budget_and_counts_their_work(fitb
     assert ample["least_flops"] == ample["ours"]["flops"] <= tight["ours"]["flops"] < tight["stock"]["flops"]
 
 
+def test_work_is_counted_for_a_card_that_is_not_here(fitbooth):
+    [row] = json.loads(fitbooth("bench", "--tiny", "--counts", "--case", "flux", "--json").out)
+    assert row["device"] == "H100, traced"
+    assert 0 < row["ours"]["bytes_moved"] < row["stock"]["bytes_moved"]
+
+
 def test_the_stock_loop_trains_on_an_nf4_base():
     case = Case("nf4", "flux1-dev", sections={"data": {"resolution": 32}}, size="tiny")
     plan, model = case.plan(target()), case.model(torch.float32)

@@ -27,7 +27,7 @@ FASTEST_FIRST = [StockSetting(checkpointing, nf4) for nf4 in (False, True) for c
 
 
 def stock_denoiser(model: Model, lora: Lora, setting: StockSetting, dtype: torch.dtype, transport: Transport) -> Any:
-    from peft import LoraConfig
+    from peft import LoraConfig, inject_adapter_in_model
 
     family = model.family
     denoiser: Any = family.skeleton(family.denoiser)
@@ -42,12 +42,14 @@ def stock_denoiser(model: Model, lora: Lora, setting: StockSetting, dtype: torch
         if setting.nf4 and isinstance(layer, nn.Linear):
             denoiser.set_submodule(name, _in_nf4(layer))
     denoiser.is_loaded_in_4bit = setting.nf4
-    denoiser.add_adapter(
-        LoraConfig(r=lora.rank, lora_alpha=lora.rank, target_modules="|".join(map(re.escape, targets)))
-    )
-    for parameter in denoiser.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()
+    config = LoraConfig(r=lora.rank, lora_alpha=lora.rank, target_modules="|".join(map(re.escape, targets)))
+    # peft would cast the adapters to the base's type, which fake tensors do not survive.
+    with torch.device("meta"):
+        inject_adapter_in_model(config, denoiser)
+    for name, layer in denoiser.named_modules():
+        if name.endswith(("lora_A.default", "lora_B.default")):
+            bound = layer.in_features**-0.5 * ("lora_A" in name)
+            layer.weight = nn.Parameter(transport.empty(layer.weight.shape, torch.float32).uniform_(-bound, bound))
     if setting.checkpointing:
         denoiser.enable_gradient_checkpointing()
     return denoiser.train()
