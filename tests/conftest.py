@@ -11,8 +11,11 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 
 gc.set_threshold(200_000)  # as the command does
+# Autograd counts devices at its first use. After a trace, a CUDA build would count a fake one and then forbid forks.
+torch.ones((), requires_grad=True).backward()
 
 LONGEST_FILES = ("test_full_size_flux", "test_full_size_sd", "test_it_learns", "test_run_launches", "test_accuracy")
 

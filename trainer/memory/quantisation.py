@@ -59,7 +59,7 @@ def quantise(weight: Tensor, form: str) -> Tensor:
 def expand(packed: Tensor, form: str, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
     if form == "compact":
         return packed.to(dtype)
-    split = _scale_bytes(form, shape)
+    packed, split = packed.view(torch.uint8), _scale_bytes(form, shape)
     scales, values = packed[:split].view(torch.float32), packed[split:]
     if form == "nf4":
         return torch.ops.bitsandbytes.dequantize_4bit(values.view(-1, 1), scales, NF4_BLOCK, "nf4", shape, dtype)

@@ -16,6 +16,8 @@ class Sharder:
         self._adapters_only = adapters_only
 
     def shard_block(self, block: nn.Module) -> None:
+        for packed in (parameter for parameter in block.parameters() if parameter.dtype == torch.uint8):
+            packed.data = packed.data.view(torch.float32)  # torch 2.11 shards only floating-point parameters
         self._shard(block, {p for p in block.parameters() if p.requires_grad and self._adapters_only})
 
     def finish(self, model: nn.Module) -> None:
