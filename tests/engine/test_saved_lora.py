@@ -42,6 +42,7 @@ def test_a_model_trained_in_full_loads_as_a_pipeline(tiny, tmp_path):
     for component, changed in (("unet", True), ("text_encoder", True), ("vae", False)):
         pairs = zip(getattr(trained, component).parameters(), getattr(base, component).parameters(), strict=True)
         assert any(not torch.equal(*pair) for pair in pairs) == changed
+    assert trained.text_encoder.config.architectures == ["CLIPTextModel"]
     # Programs on transformers 4 need the published names, and the slow tokenizer's files.
     assert all(
         name.startswith("text_model.") for name in load_file(tmp_path / "run/model/text_encoder/model.safetensors")

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from trainer.families.text import Clip
 from trainer.files import appearing_whole
@@ -25,19 +26,20 @@ def save_pipeline(model: Model, folder: Path, changed: Mapping[str, Weights] | N
         index |= {"safety_checker": [None, None], "feature_extractor": [None, None], "requires_safety_checker": False}
     with appearing_whole(folder) as hidden:
         for component in family.components:
-            module = family.skeleton(component)
+            module: Any = family.skeleton(component)
             tensors = {**model.weights_for(component, module), **(changed or {}).get(component, {})}
             if encoder := encoders.get(component):
                 tokenizer = model.tokenizer(encoder.tokenizer)
                 tokenizer.save_pretrained(hidden / encoder.tokenizer)
                 index[encoder.tokenizer] = ["transformers", type(tokenizer).__name__]
                 index[component] = ["transformers", encoder.class_name]
-                module.config.save_pretrained(hidden / component)  # type: ignore[union-attr, operator]
+                module.config.architectures = [encoder.class_name]
+                module.config.save_pretrained(hidden / component)
                 if isinstance(encoder, Clip):  # as published, which older programs need
                     tokenizer.backend_tokenizer.model.save(str(hidden / encoder.tokenizer))
                     tensors = {saved_name(family, component, name): tensor for name, tensor in tensors.items()}
             else:
-                module.save_config(hidden / component)  # type: ignore[operator]
+                module.save_config(hidden / component)
             stem = "model" if encoder else "diffusion_pytorch_model"
             write_safetensors(hidden / component / f"{stem}.safetensors", tensors)
         scheduler = {"_class_name": index["scheduler"][1], **family.configs["scheduler"]}
