@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import psutil
 import pynvml
 import pytest
 import torch
@@ -33,7 +34,7 @@ def test_an_unknown_card_gets_a_suggestion():
     ("vram", "card", "gib"), [(12, None, 11.3), (80, None, 79.15), (9.5, None, 9.5), (2, "cpu", 2)]
 )
 def test_a_whole_number_is_a_cards_size_and_a_fraction_is_a_budget(vram, card, gib):
-    assert described_target(Memory(vram=vram), card).budget == int(gib * GIB)
+    assert described_target(Memory(vram=vram, card=card or "auto")).budget == int(gib * GIB)
 
 
 def test_free_memory_is_read_at_each_launch_from_the_card_in_use(monkeypatch):
@@ -48,3 +49,10 @@ def test_free_memory_is_read_at_each_launch_from_the_card_in_use(monkeypatch):
     assert present_target(Memory(), 1).budget == 11 * GIB
     free["GPU-second"] = 7 * GIB
     assert [present_target(Memory(vram=vram), 1).budget for vram in ("auto", 12, 5.5)] == [7 * GIB, 7 * GIB, 5.5 * GIB]
+
+
+def test_a_run_never_counts_on_more_ram_than_there_is():
+    assert present_target(Memory(ram=9999), None).ram < psutil.virtual_memory().total
+    assert described_target(Memory(ram=9999)).ram > 8000 * GIB
+    with pytest.raises(BadInput, match="leaves nothing"):
+        described_target(Memory(ram=1))

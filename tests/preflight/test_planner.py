@@ -54,18 +54,14 @@ def test_planning_a_saved_plan_changes_nothing(name, tmp_path):
         (tmp_path / "saved.yaml").write_text(recipe_text(plan.work.recipe.but(memory=plan.memory), complete=False))
         saved = read_recipe(tmp_path / "saved.yaml")
         assert "auto" not in saved.memory.model_dump().values()
-        again = make_plan(replace(plan.work, recipe=saved), described_target(saved.memory, "cpu"))
+        again = make_plan(replace(plan.work, recipe=saved), described_target(saved.memory))
         assert (again.fits, again.memory, again.phases) == (True, plan.memory, plan.phases)
-
-
-def with_memory(work, **memory):
-    return replace(work, recipe=work.recipe.but(memory=work.recipe.memory.but(**memory)))
 
 
 def test_keys_that_the_user_set_stay_even_if_the_plan_is_worse_for_it():
     tight = fitting("flux")[0]
     pins = {"micro_batch": 3, "checkpointing": "none", "streamed_blocks": 0, "quantize": "none"}
-    plan = make_plan(with_memory(tight.work, **pins), tight.target)
+    plan = make_plan(tight.work.with_memory(**pins), tight.target)
     assert not plan.fits
     assert plan.memory.model_dump(include=set(pins)) == pins
     assert plan.shortfall.phase == "train"
@@ -88,7 +84,7 @@ def test_a_card_without_bf16_never_gets_it_and_flux_never_gets_fp16(family, prec
     work, old_card = workload(family), target(card="V100")
     assert make_plan(work, old_card).memory.precision == precision
     with pytest.raises(BadInput, match="V100 has no bf16"):
-        make_plan(with_memory(work, precision="bf16"), old_card)
+        make_plan(work.with_memory(precision="bf16"), old_card)
 
 
 def test_several_gpus_share_the_rows_and_the_host():
@@ -100,3 +96,9 @@ def test_several_gpus_share_the_rows_and_the_host():
     assert (one.memory.micro_batch, two.memory.micro_batch) == (4, 2)
     assert two.phases["train"].allowances.keys() - one.phases["train"].allowances.keys() == {"collectives"}
     assert two.phases["load"].host_bytes == 2 * one.phases["load"].host_bytes
+
+
+def test_a_micro_batch_that_accumulates_rules_out_stepping_in_backward():
+    sections = {"train": {"batch_size": 2}, "optimizer": {"max_grad_norm": 0}, "memory": {"micro_batch": 1}}
+    plan = make_plan(workload("flux1-dev", method="full", **sections), target(1))
+    assert (plan.fits, plan.settings.step_in_backward) == (False, False)

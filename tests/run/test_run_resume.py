@@ -1,20 +1,25 @@
 import json
 import shutil
 import signal
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from fixtures.format_1 import FIXTURE, train_fixture
 from harness import assert_identical, assert_same_weights, learned, metrics, unplanned
+from plans import target, workload
 from run_helpers import SAMPLES, before_calls, flip_a_byte, raising
 from safetensors.torch import load_file
 
 from trainer.engine.trainee import Trainee
 from trainer.errors import BadInput, DoesNotFit
 from trainer.optim.updater import Updater
+from trainer.preflight.allowances import Need
 from trainer.preflight.planner import make_plan
+from trainer.preflight.usage import Usage
 from trainer.run.journal import Journal
+from trainer.run.planning import smaller_plan
 from trainer.run.setbacks import Stopped
 from trainer.run.stepper import Stepper
 
@@ -133,3 +138,37 @@ def test_the_real_planner_replans_leaner_and_the_summary_compares_peaks(job):
     assert set(phases) == {"encode_text", "encode_images", "load", "train", "save"}
     assert phases["train"]["predicted_tensor_bytes"] == plans[1].phases["train"].usage.tensor_bytes
     assert all(phase["predicted_bytes"] > 0 and phase["measured_bytes"] > 0 for phase in phases.values())
+
+
+def choosing(quantize, fits=lambda plan: True):
+    """A planner for a machine on which `auto` comes out as this."""
+
+    def planner(work, target):
+        plan = unplanned(work, target)
+        if work.recipe.memory.quantize == "auto":
+            plan = replace(plan, settings=plan.settings.but(quantize=quantize))
+        return plan if fits(plan) else replace(plan, phases={"train": Need(Usage(target.budget + 1), {}, 0)})
+
+    return planner
+
+
+@pytest.mark.parametrize(("first", "later"), [("none", "nf4"), ("nf4", "none")])
+def test_what_is_free_at_a_resume_does_not_change_the_numbers(job, first, later):
+    job.but(train={"steps": 2}).run(choosing(first))
+    assert_identical(job.run(choosing(later)), job.but("whole").run(choosing(first)))
+    assert job.summary["lossy"] == ["quantize"] * (first == "nf4")
+
+
+def test_numbers_that_have_to_change_at_a_resume_are_announced_and_stay_on_record(job, capsys):
+    job.but(train={"steps": 1}).run()
+    job.but(train={"steps": 2}).run(choosing("nf4", fits=lambda plan: plan.lossy))
+    assert "had quantize=none so far" in capsys.readouterr().err
+    job.but(memory={"quantize": "none"}).run()
+    assert (job.summary["memory"]["quantize"], job.summary["lossy"]) == ("none", ["quantize"])
+
+
+def test_a_plan_with_every_key_set_is_retried_within_its_own_budget():
+    failed = make_plan(workload("flux1-dev"), target())
+    saved = replace(failed, work=failed.work.with_memory(**failed.memory.model_dump()))
+    again = smaller_plan(saved, None)
+    assert (again.fits, again.settings, again.target) == (True, failed.settings, failed.target)

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -76,7 +77,7 @@ def test_split_and_streamed_blocks_draw_the_same_picture(fitbooth, tiny, monkeyp
         plan = real_plan(work, targets[:1])
         settings = plan.settings.but(precompute_modulation=family == "flux1-dev", stream_from=source, sample_batch=2)
         where = {name: places[index * len(places) // len(plan.cards)] for index, name in enumerate(plan.cards)}
-        return replace(plan, settings=settings, cards=where)
+        return replace(plan, targets=targets, other_cards=[0], settings=settings, cards=where)
 
     class Card(Transport):
         def __init__(self, device):
@@ -112,6 +113,18 @@ def test_run_again_it_draws_only_what_is_missing(fitbooth, tiny):
     assert len(list(Path("out").iterdir())) == 5
 
 
+def test_another_precision_is_another_picture(fitbooth, tiny):
+    for precision in ("fp32", "bf16"):
+        fitbooth("sample", tiny("flux1-dev"), "--prompt", PROMPT, "--precision", precision, *OPTIONS)
+    assert len(list(Path("out").glob("*.png"))) == 2
+
+
+def test_running_out_of_memory_is_explained(fitbooth, tiny, monkeypatch):
+    monkeypatch.setattr(sample_job.Generation, "draw", mock.Mock(side_effect=torch.OutOfMemoryError))
+    result = fitbooth("sample", tiny("flux1-dev"), "--prompt", PROMPT, *OPTIONS)
+    assert (result.status, "lower --vram" in result.err) == (3, True)
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
@@ -119,7 +132,9 @@ def test_run_again_it_draws_only_what_is_missing(fitbooth, tiny):
         (["--prompt", "a", "--size", "33x32"], 2, "33x32"),
         (["--prompt", "a", "--lora", "absent.safetensors"], 2, "absent.safetensors"),
         (["--prompt", "a", "--vram", 16, "--vram", 16], 2, "has 0 GPUs"),
-        (["--prompt", "a", "--vram", 0.00001], 3, "does not fit"),
+        (["--prompt", "a", "--vram", 0.00001], 3, "more device memory"),
+        (["--prompt", "a", "--vram", 24, "--ram", 0.1], 3, "more host RAM"),
+        (["--prompt", "a", "--out", __file__], 2, "cannot be written"),
     ],
 )
 def test_a_refusal_names_its_cause_and_writes_nothing(fitbooth, tiny, arguments, status, message):

@@ -64,7 +64,7 @@ def _recipes_table() -> list[str]:
 
 
 def _published_table() -> list[str]:
-    rows, target = [], described_target(Memory(ram=128), "H100")
+    rows, target = [], described_target(Memory(card="H100", ram=128))
     for case, memory, published in _PUBLISHED:
         need = case.plan(target, **_PLAIN, **memory).phases["train"]
         sizes = (f"{nbytes / GIB:.2f} GiB" for nbytes in (need.usage.tensor_bytes, need.device_bytes))

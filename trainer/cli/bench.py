@@ -36,7 +36,7 @@ def bench(
         from trainer.run.launch import own_device
 
     device = own_device()
-    target = described_target(Memory(ram=128), "H100") if counts else present_target(Memory(), device.index)
+    target = described_target(Memory(card="H100", ram=128)) if counts else present_target(Memory(), device.index)
     suite = entries("tiny" if tiny else "mid" if target.card.is_cpu else None)
     names = [each.name for each, _ in suite]
     if unknown := set(case or ()) - set(names):

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -49,4 +50,4 @@ def write_new(path: Path, text: str) -> None:
         write_text(path, text)
     except OSError as error:
         raise BadInput(f"{path} cannot be written: {error.strerror}.", "Give another name.") from None
-    say(f"Wrote {path}. `fitbooth train` runs it.")
+    say(f"Wrote {path}. To run it: fitbooth train {shlex.quote(path.as_posix())}")

@@ -56,7 +56,7 @@ def sample(
             },
             "data": {"sources": [{"images": "unused"}]},
             "samples": {**samples, "size": size and size.lower().replace("\u00d7", "x")},
-            "memory": {"ram": ram or "auto", "precision": precision},
+            "memory": {"card": card or "auto", "ram": ram or "auto", "precision": precision},
         }
     )
     loras = [_with_strength(text) for text in lora or ()]
@@ -64,7 +64,7 @@ def sample(
         from trainer.preflight.display import show_generation
         from trainer.run.sample_job import SampleJob
 
-    job = SampleJob(recipe.but(samples=recipe.samples.but(count=count)), loras, vram or (), card)
+    job = SampleJob(recipe.but(samples=recipe.samples.but(count=count)), loras, vram or ())
     if not dry_run:
         return job.run()
     plan = job.dry_run()

@@ -30,11 +30,7 @@ def attach(
 
     from trainer.lora.layer import LeanLinear
 
-    for update in start.values():
-        if update.rank > lora.rank:
-            raise BadInput(f"lora.init has rank {update.rank}.", f"Set lora.rank to {update.rank} or more.")
-        if update.magnitude is not None and not lora.dora:
-            raise BadInput("lora.init is a DoRA.", "Set lora.dora to true.")
+    check_start(start, lora)
     config = LoraConfig(
         r=lora.rank,
         lora_alpha=lora.scale * lora.rank,
@@ -60,6 +56,14 @@ def attach(
             readers[magnitude] = partial(_first_magnitude, magnitude.shape, sources[layer.base_layer.weight], given)
         for parameter, read in readers.items():
             sources[parameter.requires_grad_()] = LazyTensor(tuple(parameter.shape), torch.float32, read)
+
+
+def check_start(start: Mapping[str, LayerUpdate], lora: Lora) -> None:
+    for update in start.values():
+        if update.rank > lora.rank:
+            raise BadInput(f"lora.init has rank {update.rank}.", f"Set lora.rank to {update.rank} or more.")
+        if update.magnitude is not None and not lora.dora:
+            raise BadInput("lora.init is a DoRA.", "Set lora.dora to true.")
 
 
 def adapted_layers(module: nn.Module) -> Iterator[tuple[str, Any]]:

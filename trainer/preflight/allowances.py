@@ -31,6 +31,14 @@ class Need:
     def device_bytes(self) -> int:
         return self.usage.tensor_bytes + sum(self.allowances.values())
 
+    def as_json(self) -> dict[str, object]:
+        sizes = {
+            "tensor_bytes": self.usage.tensor_bytes,
+            "device_bytes": self.device_bytes,
+            "host_bytes": self.host_bytes,
+        }
+        return {**sizes, "parts": self.usage.parts, "allowances": self.allowances}
+
     def fits(self, target: Target) -> bool:
         return self.device_bytes <= target.budget and self.host_bytes <= target.ram
 

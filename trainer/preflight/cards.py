@@ -22,6 +22,8 @@ class Card:
     memory_gbps: float
     link_gbps: float
     context_mib: int = 450
+    like: str | None = None
+    """For a real card, the table's entry that lends it its rates."""
 
     @property
     def is_cpu(self) -> bool:
@@ -72,7 +74,8 @@ def card_like(name: str, size: float, bf16: bool) -> Card:
     """For a real card: its own name and abilities, with the rates of the table's nearest."""
     matches = [card for card in CARDS if _key(card.name) in _key(name)]
     fallback = typical_card(size) if bf16 else named_card("T4")
-    return replace(max(matches, key=lambda card: len(card.name), default=fallback), name=name, bf16=bf16)
+    nearest = max(matches, key=lambda card: len(card.name), default=fallback)
+    return replace(nearest, name=name, bf16=bf16, like=nearest.name)
 
 
 def usable_bytes(card: Card, vram: float) -> int:

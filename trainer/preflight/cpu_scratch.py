@@ -10,6 +10,11 @@ from trainer.preflight.operators import ATTENTION, ATTENTION_BACKWARD, aten
 _VECTOR = 16
 _BYTES_PER_QUANTISED_VALUE = {"bitsandbytes::quantize_4bit": 9.5, "bitsandbytes::int8_vectorwise_quant": 7}
 _LARGEST_UNFOLDED_INPUT = 20480
+_NATIVE_HALF_TYPES = {
+    dtype
+    for name, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16))
+    if torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+}
 
 
 def cpu_scratch_bytes(func: Any, args: tuple, result: Any) -> int:
@@ -51,11 +56,15 @@ def _convolution_backward(gradient: Tensor, input: Tensor, weight: Tensor, wante
 
 
 def _unfolds(input: Tensor) -> bool:
-    return input.dtype == torch.float32 and len(input) == 1 and input.numel() <= _LARGEST_UNFOLDED_INPUT
+    """torch's own kernel takes small inputs, and the types for which this processor lacks instructions."""
+    if input.dtype == torch.float32:
+        return len(input) == 1 and input.numel() <= _LARGEST_UNFOLDED_INPUT
+    return input.dtype not in _NATIVE_HALF_TYPES
 
 
 def _unfolded_bytes(weight: Tensor, output: Tensor) -> int:
-    return weight.shape[1:].numel() * output.shape[2:].numel() * weight.itemsize if weight.shape[-1] > 1 else 0
+    positions = len(output) * output.shape[2:].numel()
+    return weight.shape[1:].numel() * positions * weight.itemsize if weight.shape[-1] > 1 else 0
 
 
 def _blocked(tensor: Tensor) -> int:

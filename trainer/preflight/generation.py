@@ -14,7 +14,7 @@ from trainer.memory.streaming import SLOTS
 from trainer.preflight.allowances import Need, need_of
 from trainer.preflight.census import Census
 from trainer.preflight.levers import levers_for
-from trainer.preflight.plan import size_text
+from trainer.preflight.plan import Shortfall, shortfalls
 from trainer.preflight.target import Target
 from trainer.preflight.traces import Traces
 from trainer.preflight.usage import Usage
@@ -38,19 +38,17 @@ class GenerationPlan:
 
     @property
     def excess(self) -> int:
+        return max(0, self._worst.nbytes)
+
+    @property
+    def _worst(self) -> Shortfall:
         first, *others = self.targets
-        over = [max(need.device_bytes - first.budget, need.host_bytes - first.ram) for need in self.stages.values()]
-        return max(0, *over, *(nbytes - target.budget for nbytes, target in zip(self.other_cards, others, strict=True)))
+        elsewhere = zip(self.other_cards, others, strict=True)
+        short = [Shortfall("denoise", "memory on a further card", used - card.budget) for used, card in elsewhere]
+        return max(shortfalls(self.stages, first) + short, key=lambda each: each.nbytes)
 
     def as_json(self) -> dict[str, object]:
-        stages = {
-            name: {
-                "tensor_bytes": need.usage.tensor_bytes,
-                "device_bytes": need.device_bytes,
-                "host_bytes": need.host_bytes,
-            }
-            for name, need in self.stages.items()
-        }
+        stages = {name: need.as_json() for name, need in self.stages.items()}
         used = [self.stages["denoise"].device_bytes, *self.other_cards]
         cards = [
             {
@@ -70,11 +68,9 @@ class GenerationPlan:
         return list(self.cards.values()).count(card)
 
     def refusal(self) -> DoesNotFit:
-        stage = max(self.stages, key=lambda name: self.stages[name].device_bytes)
-        return DoesNotFit(
-            f"This does not fit: the {stage} stage needs {size_text(self.excess)} more memory.",
-            "Use a smaller --size, or free some memory.",
-        )
+        size_matters = self._worst.resource != "host RAM" and self._worst.phase != "encode_text"
+        remedy = "Use a smaller --size, or free some memory." if size_matters else "Free some memory."
+        return DoesNotFit(f"This does not fit: {self._worst}.", remedy)
 
 
 def plan_generation(work: Workload, targets: Sequence[Target]) -> GenerationPlan:

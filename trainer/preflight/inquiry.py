@@ -30,9 +30,11 @@ class Inquiry:
         return cls(Workload.of(recipe, model, catalog, processes), data_lines(catalog, recipe, model), [])
 
     def plan(self, card: str | None = None, vram: float | None = None, ram: float | None = None) -> Plan:
-        recipe = self.work.recipe
-        memory = recipe.memory.but(**{key: value for key, value in (("vram", vram), ("ram", ram)) if value})
-        target = described_target(memory, card, self.work.processes)
-        plan = make_plan(replace(self.work, recipe=recipe.but(memory=memory)), target)
+        """A size without a card stands for a typical one, whatever card the recipe names."""
+        given = {"card": card or (vram and "auto"), "vram": vram, "ram": ram}
+        work = self.work.with_memory(**{key: value for key, value in given.items() if value})
+        target = described_target(work.recipe.memory, work.processes)
+        plan = make_plan(work, target)
         no_gpu = ["No GPU was found, so this plans for the CPU. --vram 24 plans for a typical card of that size."]
-        return replace(plan, notes=self.notes + no_gpu * (target.card.is_cpu and card is None) + plan.notes)
+        fell_back = target.card.is_cpu and work.recipe.memory.card == "auto"
+        return replace(plan, notes=self.notes + no_gpu * fell_back + plan.notes)

@@ -63,7 +63,7 @@ def levers_for(work: Workload, target: Target) -> Levers:
         "precompute_modulation": [False, True],
         "stream_from": ["ram", "disk"],
         "compact_weights": [False, True] if card.is_cpu and stored_small else [stored_small or encoders_small],
-        "step_in_backward": [False] + [True] * (not against_stepping_in_backward(work, precision)),
+        "step_in_backward": [False] + [True] * (not _against_stepping_in_backward(work, precision, pins)),
         "shard": [True] if launched_sharded else [False] + [True] * can_shard,
         "compile": [False],
         "cuda_graphs": [False],
@@ -105,7 +105,7 @@ def compiling_pays(work: Workload, target: Target, settings: Settings, step_seco
     return target.card.is_cpu and is_plain and is_dense and has_one_shape and is_long
 
 
-def against_stepping_in_backward(work: Workload, precision: str) -> str | None:
+def _against_stepping_in_backward(work: Workload, precision: str, pins: dict[str, Any]) -> str | None:
     optimizer = work.recipe.optimizer
     reasons = {
         "it is for `method: full`": work.recipe.method != "full",
@@ -113,6 +113,7 @@ def against_stepping_in_backward(work: Workload, precision: str) -> str | None:
         "Prodigy needs all gradients at once": optimizer.name == "prodigy",
         "fp16 must be able to discard a step": precision == "fp16",
         "several processes must exchange gradients first": work.processes > 1,
+        "micro-batches accumulate": work.passes(pins.get("micro_batch", work.rows)) > 1,
         "rows of different buckets have to be accumulated (set data.buckets to false)": work.accumulates(work.rows),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
@@ -164,10 +165,8 @@ def _refuse_impossible(work: Workload, target: Target, pins: dict[str, Any], pre
         refuse("quantize", "`method: full` trains every weight" if is_full else "the files on disk are not quantised")
     if is_full and pins.get("master_weights") == "bf16" and (reason := _against_bf16_masters(work, precision)):
         refuse("master_weights", reason)
-    if pins.get("step_in_backward"):
-        accumulates = work.passes(pins.get("micro_batch", work.rows)) > 1
-        if reason := "micro-batches accumulate" if accumulates else against_stepping_in_backward(work, precision):
-            refuse("step_in_backward", reason)
+    if pins.get("step_in_backward") and (reason := _against_stepping_in_backward(work, precision, pins)):
+        refuse("step_in_backward", reason)
     if pins.get("cuda_graphs"):
         others = ("streamed_blocks", "offload_activations", "shard", "compile", "stream_text_encoder")
         if target.card.is_cpu or is_full or work.recipe.lora.dropout or any(pins.get(key) for key in others):

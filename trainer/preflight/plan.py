@@ -25,6 +25,12 @@ class Shortfall:
         return f"the {self.phase} phase needs {size_text(self.nbytes)} more {self.resource}"
 
 
+def shortfalls(phases: dict[str, Need], target: Target) -> list[Shortfall]:
+    """Negative where there is room to spare."""
+    device = [Shortfall(name, "device memory", need.device_bytes - target.budget) for name, need in phases.items()]
+    return device + [Shortfall(name, "host RAM", need.host_bytes - target.ram) for name, need in phases.items()]
+
+
 @dataclass(frozen=True)
 class Plan:
     work: Workload
@@ -39,12 +45,8 @@ class Plan:
 
     @property
     def shortfall(self) -> Shortfall | None:
-        target = self.target
-        shortfalls = [
-            Shortfall(name, "device memory", need.device_bytes - target.budget) for name, need in self.phases.items()
-        ]
-        shortfalls += [Shortfall(name, "host RAM", need.host_bytes - target.ram) for name, need in self.phases.items()]
-        return max((each for each in shortfalls if each.nbytes > 0), key=lambda each: each.nbytes, default=None)
+        real = (each for each in shortfalls(self.phases, self.target) if each.nbytes > 0)
+        return max(real, key=lambda each: each.nbytes, default=None)
 
     @property
     def fits(self) -> bool:
@@ -63,20 +65,11 @@ class Plan:
             values[key] = "all" if values[key] >= self.blocks > 0 else values[key]
         values["checkpointing"] = values["checkpointing"] or "none"
         values |= {"vram": _as_budget(self.target.budget), "ram": _as_budget(self.target.ram)}
+        values["card"] = self.target.card.like or self.target.card.name
         kept = {key for key in ("vram", "ram", "checkpointing", "streamed_blocks") if getattr(given, key) != "auto"}
         return Memory(**values | {key: getattr(given, key) for key in kept})
 
     def as_json(self) -> dict[str, Any]:
-        phases = {
-            name: {
-                "tensor_bytes": need.usage.tensor_bytes,
-                "device_bytes": need.device_bytes,
-                "host_bytes": need.host_bytes,
-                "parts": need.usage.parts,
-                "allowances": need.allowances,
-            }
-            for name, need in self.phases.items()
-        }
         return {
             "fits": self.fits,
             "card": self.target.card.name,
@@ -85,7 +78,7 @@ class Plan:
             "ram_budget_bytes": self.target.ram,
             "lossy": self.lossy,
             "memory": self.memory.model_dump(),
-            "phases": phases,
+            "phases": {name: need.as_json() for name, need in self.phases.items()},
             "disk_bytes": self.disk,
             "step_seconds": self.step_seconds,
             "total_seconds": self.total_seconds,

@@ -26,7 +26,11 @@ def choices(plan: Plan) -> list[tuple[str, str, str]]:
     values, pins, reasons = plan.memory.model_dump(), pinned(plan.work), _reasons(plan)
     rows = []
     for key in (each.name for each in fields(Settings)):
-        reason = "set in the recipe" if key in pins else reasons.get(key)
+        reason = reasons.get(key)
+        if key in pins:
+            reason = (
+                "set in the recipe" if pins[key] == getattr(plan.settings, key) else "impossible here; see the note"
+            )
         if reason:
             rows.append((key, str(values[key]).lower(), reason))
     return rows

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from trainer.errors import BadInput
 from trainer.preflight import machine
 from trainer.preflight.cards import GIB, Card, cpu_card, named_card, typical_card, usable_bytes
 from trainer.recipe.schema import Memory
@@ -22,20 +23,23 @@ class Target:
     """None when the run is not for this machine."""
 
 
-def described_target(memory: Memory, card_name: str | None = None, processes: int = 1) -> Target:
+def described_target(memory: Memory, processes: int = 1) -> Target:
     """A named or typical card. With neither a name nor a size, the card that a run here would use."""
-    if card_name is None and memory.vram == "auto":
-        return present_target(memory, 0 if machine.wants_gpu() else None, processes)
-    card = named_card(card_name) if card_name else typical_card(float(memory.vram))
     ram = _ram(memory)
+    if memory.card == "auto" and memory.vram == "auto":
+        return _on_this_card(memory, 0 if machine.wants_gpu() else None, ram, processes)
+    card = typical_card(float(memory.vram)) if memory.card == "auto" else named_card(memory.card)
     if memory.vram != "auto":
         return Target(card, usable_bytes(card, memory.vram), ram, processes)
     return Target(card, ram if card.is_cpu else int(card.usable * GIB), ram, processes)
 
 
 def present_target(memory: Memory, gpu_index: int | None, local_processes: int = 1) -> Target:
-    """What is free now, capped by the recipe's `vram`."""
-    ram = _ram(memory)
+    """What is free now, capped by the recipe's `vram` and `ram`."""
+    return _on_this_card(memory, gpu_index, min(_ram(memory), _ram(Memory())), local_processes)
+
+
+def _on_this_card(memory: Memory, gpu_index: int | None, ram: int, local_processes: int) -> Target:
     if gpu_index is None:
         card, free = cpu_card(), ram
     else:
@@ -51,4 +55,6 @@ def _ram(memory: Memory) -> int:
         return machine.available_ram() + machine.anonymous_memory()
     if memory.ram != int(memory.ram):
         return int(memory.ram * GIB)
+    if memory.ram <= _LEAST_SYSTEM_RAM:
+        raise BadInput(f"{memory.ram:g} GB of RAM leaves nothing for a run.", "A fraction, such as 1.2, is a budget.")
     return int((memory.ram - max(_LEAST_SYSTEM_RAM, _SYSTEM_SHARE_OF_RAM * memory.ram)) * GIB)

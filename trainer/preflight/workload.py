@@ -1,7 +1,8 @@
 """What preflight needs to know of a run: the recipe, the model's shape and the amounts of data."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -95,6 +96,9 @@ class Workload:
         side, prior = training_side(self.recipe.data, self.family), self.recipe.prior
         return Sampling(side, side, (prior and prior.steps) or 1, self.family.sampling_defaults.guidance)
 
+    def with_memory(self, **keys: Any) -> "Workload":
+        return replace(self, recipe=self.recipe.but(memory=self.recipe.memory.but(**keys)))
+
     def passes(self, micro_batch: int) -> int:
         return -(-self.rows // micro_batch)
 
@@ -105,7 +109,7 @@ class Workload:
     def model_identity(self) -> str:
         """Changes with whatever can change a trace of the encoders or the VAE, besides the pictures' size."""
         start = {
-            component: {name: update.rank for name, update in layers.items()}
+            component: {name: (update.rank, update.magnitude is None) for name, update in layers.items()}
             for component, layers in self.start.items()
         }
         return digest(self.family.configs, self.stored_dtypes, start, text_options(self.recipe.data))

@@ -244,6 +244,7 @@ class Memory(Section):
     """How the run fits. Preflight chooses every key left at `auto`."""
 
     vram: Auto | PositiveFloat = key("auto", "The card's size in GB. `auto` reads what is free now.")
+    card: str = key("auto", "The kind of card that `preflight` plans for. `train` uses the card that it finds.")
     ram: Auto | PositiveFloat = key("auto", "The host's RAM in GB. `auto` reads what is available now.")
     micro_batch: Auto | PositiveInt = key("auto", "Rows per forward pass.")
     checkpointing: Literal["auto", "none", "all"] | NonNegativeInt = key("auto", "Blocks to recompute in backward.")

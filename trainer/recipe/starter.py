@@ -10,7 +10,7 @@ def starter_recipe(
     steps = min(max(100 * pictures, 500), 3000)
     fallback = f"\n      prompt: {_quoted(prompt)}   # for pictures without a NAME.txt" if prompt else ""
     return f"""\
-# `fitbooth train` runs this file. Any key can be changed on its command line, as in train.steps=800.
+# `fitbooth train FILE` runs this file. Any key can be changed on its command line, as in train.steps=800.
 model: {_quoted(model)}
 output_dir: {_quoted(f"runs/{photos.resolve().name}")}
 data:

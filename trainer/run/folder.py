@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from trainer.errors import BadInput
 from trainer.files import sweep_partials, write_text
 from trainer.formats.lora_files import DIFFUSERS_FILE, KOHYA_FILE
+from trainer.publish.record import read_summary
 from trainer.run.checkpoints import FORMAT, RECORD, Checkpoint, Checkpoints
 from trainer.run.identity import refuse_changes
 from trainer.terminal import say
@@ -78,6 +79,13 @@ class RunFolder:
                 )
             say(f"This run finished at step {finished['step']}. Its outputs will be replaced at step {steps}.")
         return Progress(checkpoint, is_finished=has_outputs and finished is not None and finished["step"] == steps)
+
+    def earlier_summary(self) -> dict[str, Any]:
+        """Of the launch that a resume would go on from. Empty if there is none."""
+        try:
+            return read_summary(self.path) if any(self.path.glob(f"checkpoints/step-*/{RECORD}")) else {}
+        except (OSError, ValueError):
+            return {}
 
     def is_published(self) -> bool:
         """Whether the report and the model card of the finished run were written."""

@@ -18,6 +18,7 @@ from trainer.publish.report import write_report
 from trainer.publish.trackers import Trackers
 from trainer.recipe.writer import recipe_text
 from trainer.run.device import Meter
+from trainer.run.folder import RunFolder
 
 _LIBRARIES = ("torch", "diffusers", "transformers", "peft", "accelerate")
 
@@ -30,7 +31,10 @@ class Journal:
         self._metrics = self._folder / "metrics.jsonl"
         self.step = step
         self.validation: dict[int, float] = {}
+        self._lossy = plan.lossy
         if is_main:
+            earlier = RunFolder(self._folder).earlier_summary().get("lossy", []) if step else []
+            self._lossy = list(dict.fromkeys(earlier + plan.lossy))
             recipe = plan.work.recipe
             self._rewind(step)
             write_text(self._folder / "recipe.yaml", recipe_text(recipe.but(memory=plan.memory)))
@@ -99,7 +103,7 @@ class Journal:
             "device": plan.target.card.name,
             "processes": plan.work.processes,
             "budget_bytes": plan.target.ram if is_cpu else plan.target.budget,
-            "lossy": plan.lossy,
+            "lossy": self._lossy,
             "memory": plan.memory.model_dump(),
             "data": self._data_lines,
             "phases": {name: self._phase(name) for name in plan.phases},

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from trainer.engine.defaults import text_options
-from trainer.errors import BadInput
+from trainer.errors import BadInput, DoesNotFit
 from trainer.files import appearing_whole, remove_whole
 from trainer.formats.lora_files import read_lora
 from trainer.formats.metadata import public_name
@@ -19,6 +19,7 @@ from trainer.lora.mixing import mix
 from trainer.memory.transport import Transport, transport_for
 from trainer.models.model import Model
 from trainer.models.opening import open_model
+from trainer.preflight.allowances import allocator_budget
 from trainer.preflight.generation import GenerationPlan, plan_generation
 from trainer.preflight.machine import wants_gpu
 from trainer.preflight.target import Target, described_target, present_target
@@ -27,6 +28,7 @@ from trainer.recipe.schema import Memory, Recipe
 from trainer.run import device as devices
 from trainer.run.generation import Generation
 from trainer.run.pictures import Picture
+from trainer.run.setbacks import as_setback
 from trainer.run.world import World
 from trainer.seeds import digest
 from trainer.terminal import say
@@ -42,10 +44,9 @@ class SampleJob:
     recipe: Recipe
     loras: Sequence[tuple[Path, float]] = ()
     vram: Sequence[float] = ()
-    card: str | None = None
 
     def dry_run(self) -> GenerationPlan:
-        targets = [described_target(memory, self.card) for memory in self._memory_by_card()]
+        targets = [described_target(memory) for memory in self._memory_by_card()]
         return plan_generation(self._workload(planning=True)[0], targets)
 
     def run(self) -> None:
@@ -54,8 +55,24 @@ class SampleJob:
         plan = plan_generation(work, targets)
         if plan.excess:
             raise plan.refusal()
+        try:
+            recipe.output_dir.mkdir(parents=True, exist_ok=True)
+        except (PermissionError, FileExistsError, NotADirectoryError) as error:
+            raise BadInput(f"{recipe.output_dir} cannot be written: {error.strerror}.", "Give another --out.") from None
+        try:
+            self._draw(work, model, plan, cards)
+        except RuntimeError as error:
+            if as_setback(error) is None:
+                raise
+            remedy = "Close other programs that use the GPU, or give a lower --vram. The same command goes on."
+            raise DoesNotFit("The GPU ran out of memory.", remedy) from None
+
+    def _draw(self, work: Workload, model: Model, plan: GenerationPlan, cards: list[torch.device]) -> None:
+        recipe, used = self.recipe, {0, *plan.cards.values()} - {None}
         devices.take(cards[0])
-        used = {0, *plan.cards.values()}
+        for index, (card, target) in enumerate(zip(cards, plan.targets, strict=True)):
+            if index in used:
+                devices.cap_allocator(card, allocator_budget(target), always=bool(self.vram))
         transports: dict[int | None, Transport | None] = {i: transport_for(c) for i, c in enumerate(cards) if i in used}
         facts = {
             "model": public_name(recipe.model),
@@ -80,7 +97,7 @@ class SampleJob:
             places,
             facts,
         )
-        identity = generation.identity()
+        identity = digest(generation.identity(), plan.settings.precision)
         pictures = self._pictures(identity)
         missing = [picture for picture in pictures if not picture.path.exists()]
         say(f"Drawing {len(missing)} pictures; {len(pictures) - len(missing)} are there already.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from trainer.data.catalog import read_catalog
 from trainer.engine.defaults import with_defaults
 from trainer.formats.lora_files import read_lora
+from trainer.lora.attach import check_start
 from trainer.models.opening import open_model
 from trainer.models.synthetic import random_model
 from trainer.preflight.planner import untraced_plan
@@ -26,9 +27,9 @@ def smoke_test(recipe: Recipe) -> None:
     check_trackers(recipe.logging)
     catalog = read_catalog(with_defaults(recipe, real), real.pixel_multiple, remember=False)
     if recipe.lora.init:
-        read_lora(recipe.lora.init, real)
+        check_start(read_lora(recipe.lora.init, real).get(real.denoiser, {}), recipe.lora)
     small = real.resized("narrow")
-    side = 2 * small.pixel_multiple
+    side = max(2 * small.pixel_multiple, 32)
     with tempfile.TemporaryDirectory(prefix="fitbooth-smoke-") as scratch:
         say(f"Smoke test: {_STEPS} steps on a small {real.title} with random weights. Nothing is kept.")
         train(

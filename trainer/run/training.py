@@ -66,7 +66,7 @@ def train(
         lines = data_lines(catalog, recipe, model)
         say("\n".join(lines))
         work, target = Workload.of(recipe, model, catalog, world.size), tightest(world.gather(target))
-        plan = world.on_main(lambda: first_plan(work, target, planner))
+        plan = world.on_main(lambda: first_plan(work, target, planner, folder.earlier_summary().get("memory", {})))
         if plan.phases:
             show_plan(plan, console)
         transport, meter = transports(device), devices.Meter(device)
