@@ -3,7 +3,7 @@ from full_size import assert_docs_row_is_true, from_the_field, shipped
 from harness import ROOT
 
 RECIPES = [
-    pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem == "sdxl_full"))
+    pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * ("lora" not in path.stem))
     for path in sorted(ROOT.glob("recipes/sd*.yaml"))
 ]
 
