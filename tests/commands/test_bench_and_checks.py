@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -74,3 +75,13 @@ def test_a_failing_check_does_not_lose_the_others(tmp_path):
     results = json.loads((tmp_path / "out").read_text())["checks"]
     assert [facts["passed"] for facts in results.values()] == [False, False, True]
     assert "status 9" in results["dies"]["error"] and "no room" in results["raises"]["error"]
+
+
+def test_a_report_that_cannot_be_written_leaves_no_process_waiting(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError):
+        run_checks([Check("passes", passes)], target(), CPU, tmp_path / "file/out", 300)
+    waiting = multiprocessing.active_children()
+    for process in waiting:
+        process.kill()
+    assert waiting == []

@@ -43,18 +43,21 @@ def run_checks(checks: list[Check], present: Target, device: torch.device, out: 
     planners = ProcessPoolExecutor(max(1, (os.cpu_count() or 1) - 2), context)
     planned = {check.name: planners.submit(_plan, check.case, present) for check in checks if check.case}
     following = _Worker(context)
-    for check in checks:
-        if time.monotonic() >= deadline:
-            break
-        started, worker, following = time.monotonic(), following, _Worker(context)
-        if check.name in planned:
-            planned[check.name].exception()  # the check will meet, and report, the same one
-        facts = worker.run(check, present, device, deadline - time.monotonic())
-        results[check.name] = {**facts, "seconds": time.monotonic() - started}
-        write_text(out, json.dumps(report, indent=2))
-        say(f"{check.name}: {'passed' if facts['passed'] else facts.get('error', 'FAILED').strip().splitlines()[-1]}")
-    following.close()
-    planners.shutdown(cancel_futures=True)
+    try:
+        for check in checks:
+            if time.monotonic() >= deadline:
+                break
+            started, worker, following = time.monotonic(), following, _Worker(context)
+            if check.name in planned:
+                planned[check.name].exception()  # the check will meet, and report, the same one
+            facts = worker.run(check, present, device, deadline - time.monotonic())
+            results[check.name] = {**facts, "seconds": time.monotonic() - started}
+            write_text(out, json.dumps(report, indent=2))
+            verdict = "passed" if facts["passed"] else facts.get("error", "FAILED").strip().splitlines()[-1]
+            say(f"{check.name}: {verdict}")
+    finally:  # Python would wait at exit for a worker that is still waiting for its check
+        following.close()
+        planners.shutdown(cancel_futures=True)
     write_text(out, json.dumps(report, indent=2))
     return report
 
