@@ -6,7 +6,7 @@ data:
   resolution: 1024          # 512 is about four times faster a step, and often enough for a face or a pet
   sources:
     - images: photos        # or --images; NAME.txt beside a picture is its caption
-      prompt: a photo of sks dog      # or --prompt; for pictures without a caption
+      prompt:               # or --prompt; for pictures without a caption: a rare word, then your subject's class
 lora:
   rank: 16                  # a higher rank holds more detail, in a larger file
 train:
@@ -15,5 +15,4 @@ train:
 optimizer:
   lr: 1e-4
 samples:
-  prompts: [a photo of sks dog in a bucket]   # use your own subject's name
-  every: 250
+  every: 250                # they show your prompt or captions, unless you list `prompts` here

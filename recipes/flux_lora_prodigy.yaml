@@ -5,8 +5,8 @@ output_dir: runs/flux_lora_prodigy
 data:
   resolution: 512
   sources:
-    - images: photos
-      prompt: a photo of sks dog
+    - images: photos        # or --images; NAME.txt beside a picture is its caption
+      prompt:               # or --prompt; for pictures without a caption: a rare word, then your subject's class
 lora:
   rank: 16
 train:
@@ -17,4 +17,4 @@ optimizer:
   lr: 1                     # a multiplier of Prodigy's estimate; metrics.jsonl logs the product
   schedule: cosine
 samples:
-  prompts: [a photo of sks dog in a bucket]
+  every: 250                # they show your prompt or captions, unless you list `prompts` here

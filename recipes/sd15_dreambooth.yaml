@@ -6,11 +6,10 @@ method: full
 data:
   resolution: 512
   sources:
-    - images: photos
-      prompt: a photo of sks dog
-prior:                      # keeps other dogs from turning into yours; doubles the work of a step
-  prompt: a photo of a dog
-  count: 200                # generated before training
+    - images: photos        # or --images; NAME.txt beside a picture is its caption
+      prompt:               # or --prompt; for pictures without a caption: a rare word, then your subject's class
+prior:                      # keeps others of its class from turning into your subject; doubles the work of a step
+  weight: 1                 # the class comes from your prompt, and 100 images of it are generated before training
 train:
   steps: 800
   text_encoder: true
@@ -19,5 +18,4 @@ train:
 optimizer:
   lr: 2e-6
 samples:
-  prompts: [a photo of sks dog in a bucket, a photo of a dog]
-  every: 200
+  every: 200                # they show your prompt or captions, unless you list `prompts` here

@@ -6,8 +6,8 @@ method: full
 data:
   resolution: 1024
   sources:
-    - images: photos
-      prompt: a photo of sks dog
+    - images: photos        # or --images; NAME.txt beside a picture is its caption
+      prompt:               # or --prompt; for pictures without a caption: a rare word, then your subject's class
 train:
   steps: 1000
   save_every: 500
@@ -16,4 +16,4 @@ optimizer:
   lr: 2e-6
   max_grad_norm: 0          # without clipping, each weight can be stepped during backward, which 12 GB needs
 samples:
-  prompts: [a photo of sks dog in a bucket]
+  every: 250                # they show your prompt or captions, unless you list `prompts` here

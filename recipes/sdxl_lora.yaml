@@ -7,7 +7,7 @@ data:
   resolution: 1024
   sources:
     - images: photos        # or --images; NAME.txt beside a picture is its caption
-      prompt: a photo of sks dog      # or --prompt; for pictures without a caption
+      prompt:               # or --prompt; for pictures without a caption: a rare word, then your subject's class
 lora:
   rank: 16
 train:
@@ -16,4 +16,4 @@ train:
 optimizer:
   lr: 1e-4
 samples:
-  prompts: [a photo of sks dog in a bucket]   # use your own subject's name
+  every: 250                # they show your prompt or captions, unless you list `prompts` here

@@ -1,29 +1,34 @@
 """The parts of a run up to its first step, for tests that look inside one."""
 
-import torch
+from concurrent.futures import ThreadPoolExecutor
 
+from trainer.caching.latents import Latents
+from trainer.caching.texts import Texts
 from trainer.data.catalog import read_catalog
 from trainer.data.stream import RowStream
-from trainer.engine.defaults import text_options, with_defaults
+from trainer.devices.cpu.device import Cpu
+from trainer.devices.process_group import ProcessGroup
+from trainer.devices.transport import Transport
+from trainer.engine.defaults import with_defaults
+from trainer.engine.feed import Feed
 from trainer.engine.trainee import Trainee
-from trainer.memory.transport import Transport
+from trainer.families.parts.text_encoder import TextOptions
+from trainer.models.editing import ready_to_train_on
 from trainer.models.opening import open_model
-from trainer.run.feed import Feed
-from trainer.run.latents import Latents
-from trainer.run.texts import Texts
-from trainer.run.world import World
+from trainer.run.dataset import CachedDataset
 
 
 def assemble(recipe, settings, trainee=None):
-    model, world = open_model(recipe.model), World(torch.device("cpu"))
+    model, group = ready_to_train_on(recipe, open_model(recipe.model)), ProcessGroup(Cpu())
     recipe = with_defaults(recipe, model.family)
     catalog = read_catalog(recipe, model.family.pixel_multiple, remember=False)
     trainee = trainee or Trainee(model, recipe, settings, Transport())
-    texts = Texts(model, text_options(recipe.data), settings, recipe.cache_folder, {})
+    texts = Texts(model, TextOptions.of(recipe.data), settings, recipe.cache_folder, {})
     latents = Latents(model, recipe.data, settings, recipe.cache_folder)
     cached = [encoder for encoder in model.family.encoders if encoder not in trainee.networks.encoders]
-    texts.encode(cached, RowStream(recipe, catalog).captions(), Transport(), world, verify=False)
+    texts.encode(cached, RowStream(recipe, catalog).captions(), Transport(), group, verify=False)
     if settings.cache_latents:
         views = [(example, flip) for example in catalog.subjects + catalog.priors for flip in (False, True)]
-        latents.encode(views, Transport(), world, verify=False)
-    return trainee, Feed(recipe, catalog, trainee.networks, texts, latents, settings, world)
+        latents.encode(views, Transport(), group, verify=False)
+    dataset = CachedDataset(RowStream(recipe, catalog), texts, latents)
+    return trainee, Feed(recipe, dataset, trainee.networks, settings, group, ThreadPoolExecutor(1))

@@ -6,6 +6,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import functools
 import gc
+import shutil
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -27,7 +28,29 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_user_cache(tmp_path_factory):
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("user-cache"))
+    folder = tmp_path_factory.mktemp("user-cache")
+    os.environ["XDG_CACHE_HOME"] = str(folder)
+    return folder / "fitbooth"
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_by_earlier_tests(private_user_cache):
+    """Traces stay, since they save minutes and change no result."""
+    for name in ("cards", "trials"):
+        shutil.rmtree(private_user_cache / name, ignore_errors=True)
+    if state := sys.modules.get("accelerate.state"):  # a forked launch would inherit a tracker's single process
+        state.PartialState._reset_state()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def terminal():
+    """Tests that call the product without its command line read the messages from standard error too."""
+    from trainer.cli import plan_tables  # noqa: F401
+    from trainer.cli.terminal import show
+    from trainer.events import listening
+
+    with listening(show):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -57,12 +80,14 @@ def tiny(tmp_path_factory):
 def fitbooth(capsys, monkeypatch, tmp_path):
     """Runs a command in this process, in tmp_path, and returns its status and output."""
     from trainer.cli.main import main
+    from trainer.events import muted
 
     def command(*arguments):
         capsys.readouterr()
         with (
             mock.patch.object(sys, "argv", ["fitbooth", *map(str, arguments)]),
             mock.patch.dict(os.environ),
+            muted(),
             pytest.raises(SystemExit) as exit,
         ):
             main()
@@ -71,3 +96,12 @@ def fitbooth(capsys, monkeypatch, tmp_path):
 
     monkeypatch.chdir(tmp_path)
     return command
+
+
+@pytest.fixture
+def job(tiny, tmp_path):
+    """Five captioned pictures and a tiny Flux, which is the quickest family."""
+    from harness import photos
+    from run_helpers import Job
+
+    return Job(tiny("flux1-dev"), photos(tmp_path / "photos"), tmp_path / "run")

@@ -10,8 +10,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from trainer.memory.settings import Settings
-from trainer.preflight.levers import pinned
-from trainer.preflight.plan import Plan
+from trainer.preflight.planning.options import pinned
+from trainer.preflight.planning.plan import Plan
 from trainer.recipe.reader import build_recipe
 from trainer.run.training import train
 
@@ -42,6 +42,7 @@ def recipe_values(model, images, output, **sections):
         "data": {"resolution": 16, "max_text_tokens": 24, "sources": [{"images": str(images), "prompt": "a sks"}]},
         "lora": {"rank": 4},
         "train": {"steps": 3},
+        "samples": {"prompts": []},
         # With Adam's usual epsilon, a gradient that is zero but for rounding takes a full-size step either way.
         "optimizer": {"name": "adamw", "lr": 1e-2, "eps": 1e-4},
     }

@@ -1,8 +1,9 @@
 """Plans for small models, with no files."""
 
+from trainer.devices.backend import GIB
+from trainer.devices.cards import named_card
 from trainer.models.synthetic import known_family, random_model
-from trainer.preflight.cards import GIB, named_card
-from trainer.preflight.target import Target
+from trainer.preflight.planning.target import Target
 from trainer.preflight.workload import Workload
 from trainer.recipe.reader import build_recipe
 

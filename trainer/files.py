@@ -1,5 +1,6 @@
 """Files and folders that appear whole or not at all."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -19,6 +20,7 @@ SAFETENSORS_SUFFIXES = (".safetensors", ".sft")
 def appearing_whole(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yields a hidden path to write a file or folder at, and renames it to `path` on success.
 
+    It replaces a file, but never a folder with anything in it.
     `durable` flushes it to the disk first. What is checked on reading and can be rebuilt needs no flush.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -26,12 +28,38 @@ def appearing_whole(path: Path, durable: bool = True) -> Iterator[Path]:
     try:
         yield partial
         if durable:
-            _flush(partial)
+            flush(partial)
         if path.is_dir() and partial.is_dir():
-            remove_whole(path)
+            path.rmdir()
         os.replace(partial, path)
     finally:
         _remove(partial)
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """Yields a new hidden folder, and deletes it with all that is then in it."""
+    hidden = _hidden_beside(path)
+    hidden.mkdir(parents=True)
+    try:
+        yield hidden
+    finally:
+        _remove(hidden)
+
+
+def flush(path: Path) -> None:
+    """Waits until a file, or every file in a folder, is on the disk."""
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        with file.open("rb+") as handle:
+            os.fsync(handle.fileno())
+
+
+def is_disk_full(error: BaseException) -> bool:
+    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    if isinstance(error, OSError):
+        return error.errno in codes
+    # The libraries that are written in Rust give the code only in words.
+    return any(f"(os error {code})" in str(error) for code in codes)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -55,13 +83,6 @@ def read_text(path: Path, limit: int) -> str:
     return text
 
 
-def remove_whole(path: Path) -> None:
-    """Renames before deleting, so that a kill cannot leave half a folder under its real name."""
-    doomed = _hidden_beside(path)
-    os.replace(path, doomed)
-    _remove(doomed)
-
-
 def sweep_partials(folder: Path) -> None:
     """Removes what killed writers left behind. Only for a folder that no other process is writing to."""
     for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
@@ -74,12 +95,6 @@ def user_cache() -> Path:
 
 def _hidden_beside(path: Path) -> Path:
     return path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
-
-
-def _flush(path: Path) -> None:
-    for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
-        with file.open("rb+") as handle:
-            os.fsync(handle.fileno())
 
 
 def _remove(path: Path) -> None:

@@ -5,10 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import ClassVar
 
 from torch import Tensor
 
 from trainer.recipe.schema import Train
+
+_TIMESTEPS = 1000
+"""The scale of `train.timestep_range`, for every objective."""
+_HIGHEST_SNR = 1000
 
 
 @dataclass(frozen=True)
@@ -21,9 +26,16 @@ class Level:
 
 
 class Objective(ABC):
+    huber_schedule: ClassVar[str]
+    """The default of `train.huber_schedule`."""
+
     @abstractmethod
     def level(self, position: float) -> Level:
         """`position` runs from 0, a clean picture, to 1, pure noise."""
+
+    @abstractmethod
+    def position(self, level: Level) -> float:
+        """The inverse of `level`."""
 
     @staticmethod
     @abstractmethod
@@ -35,8 +47,13 @@ class Objective(ABC):
 
 
 class Flow(Objective):
+    huber_schedule = "exponential"
+
     def level(self, position: float) -> Level:
         return Level(time=position, signal=1 - position, noise=position)
+
+    def position(self, level: Level) -> float:
+        return level.time
 
     @staticmethod
     def target(latent: Tensor, draw: Tensor, signal: Tensor, noise: Tensor) -> Tensor:
@@ -47,6 +64,8 @@ class Flow(Objective):
 
 
 class _Diffusion(Objective):
+    huber_schedule = "snr"
+
     def __init__(self, alphas_cumprod: Sequence[float]) -> None:
         self.alphas_cumprod = alphas_cumprod
 
@@ -54,6 +73,9 @@ class _Diffusion(Objective):
         time = min(int(position * len(self.alphas_cumprod)), len(self.alphas_cumprod) - 1)
         alpha = self.alphas_cumprod[time]
         return Level(time=time, signal=math.sqrt(alpha), noise=math.sqrt(1 - alpha))
+
+    def position(self, level: Level) -> float:
+        return level.time / len(self.alphas_cumprod)
 
 
 class Epsilon(_Diffusion):
@@ -75,8 +97,22 @@ class Velocity(_Diffusion):
         return min(level.signal**2, gamma * level.noise**2)
 
 
+def debiased_weight(objective: Objective, level: Level) -> float:
+    """kohya's debiased estimation, for a diffusion objective."""
+    snr = min((level.signal / level.noise) ** 2, _HIGHEST_SNR)
+    if isinstance(objective, Velocity):
+        return 1 / (snr + 1)
+    # Only a schedule that ends in pure noise reaches this floor.
+    return 1 / math.sqrt(max(snr, 1 / _HIGHEST_SNR))
+
+
 def noise_position(quantile: float, train: Train, shift: float) -> float:
     """The recipe's density, as its inverse distribution function. `shift` is for the row's resolution."""
+    low, high = train.timestep_range
+    return low / _TIMESTEPS + (high - low) / _TIMESTEPS * _in_the_whole_range(quantile, train, shift)
+
+
+def _in_the_whole_range(quantile: float, train: Train, shift: float) -> float:
     if train.timesteps == "uniform":
         return quantile
     logit = NormalDist(train.logit_mean, train.logit_std).inv_cdf(min(max(quantile, 1e-12), 1 - 1e-12))

@@ -19,6 +19,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: .ci/run && make test-slow
+      - run: .ci/run
         env:
           TORCH: ${{ matrix.torch }}

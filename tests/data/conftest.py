@@ -2,7 +2,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from trainer.data.catalog import read_catalog
 from trainer.errors import BadInput
@@ -24,8 +24,15 @@ class Photos:
 
     def add(self, *names, size=(32, 32)):
         for name in names:
-            noise = np.random.default_rng(zlib.crc32(name.encode())).integers(0, 256, (*size[::-1], 3), np.uint8)
+            noise = np.random.default_rng(zlib.crc32(str(name).encode())).integers(0, 256, (*size[::-1], 3), np.uint8)
             Image.fromarray(noise).save(self.path(name))
+
+    def draw(self, name):
+        """A picture as the trainer saves those that it draws."""
+        self.add(name)
+        mark = PngImagePlugin.PngInfo()
+        mark.add_text("fitbooth", "{}")
+        Image.open(self.path(name)).save(self.path(name), pnginfo=mark)
 
     def write(self, name, text, encoding="utf-8"):
         self.path(name).write_bytes(text.encode(encoding))
@@ -35,8 +42,8 @@ class Photos:
         data = {"sources": sources, "resolution": 32} | (data or {})
         return build_recipe({"model": "m", "output_dir": self.root / "run", "data": data} | top)
 
-    def catalog(self, **changes):
-        return read_catalog(self.recipe(**changes), 4)
+    def catalog(self, drawn_by="a model", begun=None, **changes):
+        return read_catalog(self.recipe(**changes), 4, drawn_by=drawn_by, begun=begun)
 
     def captions(self, **changes):
         return {e.name.removeprefix("photos/"): e.caption for e in self.catalog(**changes).subjects}

@@ -38,7 +38,7 @@ def test_each_picture_finds_its_own_caption(photos):
         ("metadata.jsonl", '{"file_name": "a.png", "text": "007"}\r\n\r\n{"file_name": "./s/b.png", "text": "b, c"}'),
         (
             "metadata.jsonl",
-            '{"file_name": "a.png", "caption": ["007", "x"]}\n{"file_name": "s\\\\b.png", "prompt": "b, c"}',
+            '{"file_name": "a.png", "caption": ["007"]}\n{"file_name": "s\\\\b.png", "prompt": "b, c"}',
         ),
         ("metadata.csv", 'file_name,text\na.png,007\ns/b.png,"b,\nc"\n'),
         ("Metadata.CSV", "sep=;\r\nMy dogs;;\r\nCaption; File Name ;\r\n007;a.png;\r\n;;\r\nb, c;s/b.png;\r\n"),

@@ -7,6 +7,7 @@ import pytest
 
 from trainer.data import inspection
 from trainer.data.catalog import missing_sources, read_catalog
+from trainer.data.reading import Reading
 
 
 @pytest.fixture
@@ -23,7 +24,9 @@ def decoded(monkeypatch):
 
 def test_clutter_and_the_runs_own_folders_are_skipped(photos):
     photos.add("a.png", "sub/b.png", "._a.png", "__MACOSX/a.png", ".ipynb_checkpoints/a.png")
-    photos.add("run/samples/s.png", "cache/c.png", "class/k.png", "old/samples/s.png", "check/v.png")
+    photos.add("class/k.png", "old/samples/s.png", "check/v.png")
+    photos.draw("run/samples/s.png")
+    photos.write("cache/entry", "x")
     for name in (".DS_Store", "Thumbs.db", "clip.mov", "lost.txt", "old/recipe.yaml", "old/metrics.jsonl"):
         photos.write(name, "x")
     catalog = photos.catalog(
@@ -150,7 +153,7 @@ def test_the_summary_says_what_will_be_trained(photos):
     photos.write("b.txt", "on a beach")
     summary = photos.catalog(data={"trigger": "sks"}, source={"repeats": 2}).summary
     assert summary.lines() == [
-        "Pictures: 3 (6 rows an epoch)",
+        "Pictures: 3 (6 images an epoch)",
         "Buckets: 32x32 (1), 40x24 (2)",
         "Captions: 1 from files, 2 from the prompt",
         "A finished caption: sks, on a beach",
@@ -163,3 +166,51 @@ def test_the_summary_says_what_will_be_trained(photos):
 def test_only_local_sources_can_be_missing(photos):
     sources = [{"images": photos.folder}, {"images": "gone"}, {"dataset": "someone/dogs"}, {"dataset": "gone.parquet"}]
     assert missing_sources(photos.recipe(data={"sources": sources})) == ["gone", "gone.parquet"]
+
+
+def test_the_index_leaves_a_file_of_its_old_name_alone(photos):
+    photos.add("a.png")
+    mine = photos.root / "pictures.json"
+    mine.write_text('{"version": 1, "pictures": ["my own list"]}')
+    photos.catalog(cache_dir=photos.root)
+    assert mine.read_text() == '{"version": 1, "pictures": ["my own list"]}'
+    assert (photos.root / inspection.INDEX_NAME).exists()
+
+
+def test_refused_data_leaves_no_index_behind(photos):
+    photos.add("a.png")
+    photos.write("b.png", "not a picture")
+    photos.refusal()
+    assert os.listdir(photos.root) == ["photos"]
+
+
+def test_a_file_is_no_cache_dir(photos):
+    photos.add("a.png")
+    photos.write("../notes", "mine")
+    assert "is not a folder" in photos.refusal(cache_dir=photos.root / "notes")
+
+
+@pytest.mark.parametrize("key", ["output_dir", "cache_dir"])
+def test_photos_in_a_run_folder_inside_the_source_never_drop_out_unseen(photos, key):
+    photos.add("a.png", "trip/b.jpg", "trip/day 2/c.png")
+    inside = {key: photos.folder / "trip"}
+    assert "holds trip/b.jpg, trip/day 2/c.png, which would not be trained on" in photos.refusal(**inside)
+    assert len(photos.catalog(**{key: photos.folder / "trip/run"}).subjects) == 3
+    assert f"trip/b.jpg (inside {key})" in photos.catalog(begun=Reading(), **inside).summary.skipped
+
+
+def test_a_run_that_has_begun_keeps_its_order_whatever_the_files_are_called(photos):
+    names = [f"{letter}.png" for letter in "abcdef"]
+    photos.add(*names)
+    shutil.copy(photos.path("a.png"), photos.path("copy.png"))
+    changes = {"data": {"resolution": [16, 32]}, "validation": {"hold_out": 1}}
+    first = photos.catalog(**changes)
+    for number, name in enumerate(reversed(names)):
+        photos.path(name).rename(photos.path(f"sorted/{number}.png"))
+    assert photos.catalog(**changes).fingerprints() != first.fingerprints()
+    again = photos.catalog(begun=first.reading, **changes)
+    assert [example.digest for example in again.subjects] == [example.digest for example in first.subjects]
+    assert (again.fingerprints(), again.reading) == (first.fingerprints(), first.reading)
+    for change in (lambda: photos.write("copy.txt", "new"), lambda: photos.add("more.png", "most.png")):
+        change()
+        assert photos.catalog(begun=first.reading, **changes).fingerprints() != first.fingerprints()

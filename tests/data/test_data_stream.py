@@ -1,5 +1,6 @@
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 from trainer.data.buckets import Bucket
 from trainer.data.catalog import Catalog, Example
+from trainer.data.class_images import ClassImage
 from trainer.data.stream import RowStream
 from trainer.data.summary import DataSummary
 from trainer.recipe.reader import build_recipe
@@ -25,7 +27,8 @@ def examples(shapes, caption="sks, a, b, c, d"):
 def stream(subjects, batch=1, data=None, priors=(), missing=0, **top):
     data = {"sources": [{"images": "p"}]} | (data or {})
     recipe = build_recipe({"model": "m", "output_dir": "o", "data": data, "train": {"batch_size": batch}} | top)
-    return RowStream(recipe, Catalog(subjects, priors, (), missing, DataSummary()))
+    to_draw = tuple(ClassImage(Path(f"{number}.png"), recipe.prior.prompt, number) for number in range(missing))
+    return RowStream(recipe, Catalog(subjects, priors, (), to_draw, DataSummary()))
 
 
 def rows(stream, steps):

@@ -54,3 +54,36 @@ def test_a_rewritten_parquet_file_is_read_again(photos, table):
 def test_a_wrong_column_or_split_is_named(photos, table, change, told):
     table.to_parquet(photos.root / "set.parquet")
     assert told in photos.refusal(source={"images": None, "dataset": photos.root / "set.parquet"} | change)
+
+
+def as_dataset(photos, **source):
+    return {"images": None, "dataset": photos.folder} | source
+
+
+@pytest.mark.parametrize("split", ["train", "train[:2]"])
+def test_caption_files_do_not_make_a_folder_a_dataset_of_text(photos, split):
+    photos.add("a.png", "b.png", "unlisted.png")
+    for name in ("a", "b", "unlisted", "notes"):
+        photos.write(f"{name}.txt", "from the file")
+    photos.write("metadata.jsonl", '{"file_name": "a.png", "prompt": "one"}\n{"file_name": "b.png", "prompt": "two"}\n')
+    catalog = photos.catalog(source=as_dataset(photos, caption_column="prompt", split=split))
+    assert [example.caption for example in catalog.subjects] == ["one", "two"]
+
+
+def test_a_folder_as_a_dataset_keeps_its_splits_and_its_caption_files(photos):
+    photos.add("train/a.png", "train/a-condlabel.png", "train/b.png", "test/c.png")
+    photos.write("train/a.txt", "a cup")
+    assert photos.captions(source=as_dataset(photos)) == {"train/a.png": "a cup", "train/b.png": "a dog"}
+    assert photos.captions(source=as_dataset(photos, split="test")) == {"test/c.png": "a dog"}
+    assert "no split validation, only test, train" in photos.refusal(source=as_dataset(photos, split="validation"))
+
+
+def test_folder_names_can_be_a_datasets_labels(photos):
+    photos.add("bowl/a.png", "cup/b.png")
+    assert list(photos.captions(source=as_dataset(photos, caption_column="label")).values()) == ["bowl", "cup"]
+
+
+def test_a_datasets_tags_are_joined(photos, table):
+    table.remove_columns("text").add_column("tags", [["red", "cup"], []]).to_parquet(photos.root / "set.parquet")
+    source = {"images": None, "dataset": photos.root / "set.parquet"}
+    assert list(photos.captions(source=source).values()) == ["red, cup", "a dog"]

@@ -76,7 +76,6 @@ def test_rows_keep_their_own_picture_and_caption(tiny, tmp_path, family, cached,
                 assert pooled is None or torch.allclose(pooled[index], expected_pooled[0], atol=1e-5)
                 seen[path] += 1
         assert min(seen[path] for path in subjects.glob("*.png")) >= 3
-        feed.close()
 
 
 @pytest.mark.parametrize("family", ["flux1-dev", "sdxl"])

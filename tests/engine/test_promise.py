@@ -43,10 +43,10 @@ EVERY_FAMILY = {
 }
 
 
-@pytest.mark.parametrize("lever", EVERY_FAMILY)
+@pytest.mark.parametrize("setting", EVERY_FAMILY)
 @pytest.mark.parametrize("family", ONE_OF_EACH)
-def test_memory_keys_leave_a_lora_the_same(trained, family, lever):
-    assert_same_weights(trained.plainly(family), trained(family, memory=EVERY_FAMILY[lever]))
+def test_memory_keys_leave_a_lora_the_same(trained, family, setting):
+    assert_same_weights(trained.plainly(family), trained(family, memory=EVERY_FAMILY[setting]))
 
 
 @pytest.mark.parametrize("family", ["flux1-dev", "sdxl"])
@@ -62,7 +62,7 @@ def test_memory_keys_leave_text_encoder_training_the_same(trained, tiny, family,
     "others", [{}, {"checkpointing": "all", "offload_activations": True, "streamed_blocks": 3, "cache_text": False}]
 )
 def test_precomputed_modulation_leaves_a_lora_the_same(trained, family, others, monkeypatch):
-    monkeypatch.setattr("trainer.run.feed._LONGEST_WINDOW", 8)  # two steps, so that a second window is needed
+    monkeypatch.setattr("trainer.engine.feed._LONGEST_WINDOW", 8)  # two steps, so that a second window is needed
     assert_same_weights(trained.plainly(family), trained(family, memory={"precompute_modulation": True, **others}))
 
 

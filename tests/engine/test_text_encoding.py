@@ -2,11 +2,12 @@ import pytest
 import stock
 import torch
 
+from trainer.devices.transport import Transport
 from trainer.engine.build import Changes, load_encoder
-from trainer.families.text import TextOptions
+from trainer.families.parts.text_encoder import TextOptions
 from trainer.memory.settings import Settings
-from trainer.memory.transport import Transport
 from trainer.models.opening import open_model
+from trainer.models.synthetic import known_family
 
 
 def token_embeddings(folder, caption, options):
@@ -14,11 +15,11 @@ def token_embeddings(folder, caption, options):
     for encoder in model.family.encoders:
         ids = encoder.tokenize(model.tokenizer(encoder.tokenizer), caption, model.family.configs[encoder.name], options)
         module = load_encoder(model, encoder, Changes(), Settings(), Transport())
-        parts.append(encoder.encode(module, ids[None], options)["tokens"])
+        parts.append(encoder.encode(module, {"ids": ids[None]}, options)["tokens"])
     return torch.cat(parts, dim=-1)
 
 
-@pytest.mark.parametrize(("family", "ours", "diffusers"), [("sd15", 2, 1), ("sdxl", 3, 1)])
+@pytest.mark.parametrize(("family", "ours", "diffusers"), [("sd15", 2, 1), ("sdxl", 3, 1), ("sdxl", 1, None)])
 def test_clip_skip_counts_as_a1111_does(tiny, family, ours, diffusers, monkeypatch):
     pipe = stock.pipeline(tiny(family))
     # diffusers still looks for the module that transformers 5 removed.
@@ -44,3 +45,13 @@ def test_without_chunks_a_long_caption_is_cut_as_the_pipeline_cuts_it(tiny):
     caption = "a very long caption " * 20
     expected = stock.encode_prompt(stock.pipeline(tiny("sd15")), caption)[0]
     assert torch.allclose(token_embeddings(tiny("sd15"), caption, TextOptions()), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("clip_skip", "layer"), [(None, 23), (1, 23), (2, 23), (3, 22)])
+def test_clip_skip_counts_from_the_24th_layer_of_sd2s_encoder(clip_skip, layer):
+    family = known_family("sd21", "narrow")
+    module, ids = family.build("text_encoder"), torch.arange(77)[None]
+    expected = module.final_layer_norm(module(ids, output_hidden_states=True).hidden_states[layer])
+    assert torch.equal(
+        family.encoders[0].encode(module, {"ids": ids}, TextOptions(clip_skip=clip_skip))["tokens"], expected
+    )

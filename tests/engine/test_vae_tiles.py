@@ -2,8 +2,8 @@ import pytest
 import stock
 import torch
 
+from trainer.devices.transport import Transport
 from trainer.engine.vae import Vae
-from trainer.memory.transport import Transport
 from trainer.models.opening import open_model
 
 

@@ -5,10 +5,10 @@ from format_helpers import add_adapter, assert_same_adapter, assert_same_output,
 from original_layout import DENOISER, open_file, original_checkpoint, parameters, part
 from safetensors.torch import load_file
 
+from trainer.adapters.low_rank import LowRank
 from trainer.errors import BadInput
 from trainer.formats.kohya import write_kohya
 from trainer.formats.lora_files import read_lora
-from trainer.lora.adapter import LayerUpdate
 from trainer.models.opening import open_model
 from trainer.models.synthetic import known_family
 
@@ -90,7 +90,7 @@ def test_diffusers_splits_full_width_flux_blocks_back(tmp_path, left_out):
     module = family.skeleton("transformer")
     shapes = {name: module.get_submodule(name).weight.shape for name in every_layer(module) if "_blocks" in name}
     layers = {
-        name: LayerUpdate(torch.randn(2, inputs), torch.randn(outputs, 2))
+        name: LowRank(torch.randn(2, inputs), torch.randn(outputs, 2))
         for name, (outputs, inputs) in shapes.items()
         if not name.endswith(left_out)
     }

@@ -5,12 +5,12 @@ import pytest
 import torch
 from harness import assert_same_weights, distance, learned, photos, run
 
+from trainer.devices.cpu.device import Cpu
+from trainer.devices.transport import Transport
 from trainer.memory.blocks import Block
 from trainer.memory.placement import Layout, place
-from trainer.memory.transport import Transport
 from trainer.models.saving import save_pipeline
 from trainer.models.synthetic import known_family, random_model
-from trainer.preflight.measure import AllocatorWatch
 from trainer.weights import LazyTensor
 
 
@@ -39,7 +39,7 @@ def test_a_quantised_layer_computes_with_bitsandbytes_own_dequantised_weight(for
 def test_no_expanded_weight_is_kept_for_backward(layout):
     dense = torch.nn.Sequential(*(torch.nn.Linear(512, 512, dtype=torch.bfloat16) for _ in range(16)))
     model, inputs = stored(dense, **layout), torch.randn(2, 512, requires_grad=True)
-    with AllocatorWatch(torch.device("cpu")).watching() as watch, watch.phase("step"):
+    with Cpu().watch_allocator() as watch, watch.phase("step"):
         model(inputs).sum().backward()
     one_weight = 512 * 512 * 4
     assert one_weight <= watch.peaks["step"].tensor_bytes < 3 * one_weight

@@ -6,10 +6,11 @@ import pytest
 import torch
 from harness import assert_same_weights, photos, run
 
+from trainer.devices.transport import Transport
 from trainer.errors import Failure
 from trainer.memory import streaming
+from trainer.memory.offload import OffloadedInputs
 from trainer.memory.runner import BlockRunner
-from trainer.memory.transport import Transport
 
 
 class LateTransport(Transport):
@@ -24,12 +25,13 @@ class LateTransport(Transport):
 class FaultyTransport(Transport):
     """Its asynchronous copies arrive wrong."""
 
-    synchronous = False
+    can_overlap = True
 
     def start(self, copies):
         wait = super().start(copies)
-        for destination, _ in () if self.synchronous else copies:
-            destination[: len(destination) // 2] = 0
+        for destination, _ in copies:
+            if not self.synchronous:
+                destination[: len(destination) // 2] = 0
         return wait
 
 
@@ -44,6 +46,11 @@ def trained(tiny, tmp_path_factory):
 
     train.resident = functools.cache(train)
     return train
+
+
+@pytest.fixture(autouse=True)
+def no_remembered_verdicts(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
 
 
 @pytest.mark.parametrize(
@@ -76,8 +83,13 @@ def test_streamed_blocks_train_the_same_weights(trained, family, memory):
 
 @pytest.mark.parametrize("quantize", ["int8", "nf4"])
 def test_quantised_blocks_stream_too(trained, quantize):
-    levers = {"streamed_blocks": "all", "checkpointing": 2, "precompute_modulation": True, "offload_activations": True}
-    assert_same_weights(trained(quantize=quantize), trained(quantize=quantize, **levers))
+    settings = {
+        "streamed_blocks": "all",
+        "checkpointing": 2,
+        "precompute_modulation": True,
+        "offload_activations": True,
+    }
+    assert_same_weights(trained(quantize=quantize), trained(quantize=quantize, **settings))
 
 
 def without_waiting(monkeypatch):
@@ -85,6 +97,14 @@ def without_waiting(monkeypatch):
         self._request(index)
 
     monkeypatch.setattr(streaming.Streamer, "fetch", fetch)
+
+
+def without_waiting_for_offloaded_inputs(monkeypatch):
+    def take(self):
+        self._request()
+        return self._arriving[0]
+
+    monkeypatch.setattr(OffloadedInputs, "take", take)
 
 
 def reusing_the_slot_in_use(monkeypatch):
@@ -95,28 +115,32 @@ def without_fetching_for_backward(monkeypatch):
     monkeypatch.setattr(BlockRunner, "_before_backward", lambda self: None)
 
 
-@pytest.mark.parametrize("fault", [without_waiting, reusing_the_slot_in_use, without_fetching_for_backward])
+@pytest.mark.parametrize(
+    "fault",
+    [without_waiting, without_waiting_for_offloaded_inputs, reusing_the_slot_in_use, without_fetching_for_backward],
+)
 def test_these_tests_catch_a_careless_streamer(trained, monkeypatch, fault):
     resident = trained.resident("flux1-dev")
     fault(monkeypatch)
     with pytest.raises((AssertionError, Failure)):
-        assert_same_weights(resident, trained(streamed_blocks="all"))
+        assert_same_weights(resident, trained(streamed_blocks="all", checkpointing=2, offload_activations=True))
 
 
-def test_a_mismatch_in_the_first_pass_falls_back_to_plain_copies(trained, capsys):
-    assert_same_weights(trained.resident("flux1-dev"), trained(transport=FaultyTransport, streamed_blocks="all"))
-    assert "Going on with plain copies" in capsys.readouterr().err
+@pytest.mark.parametrize("memory", [{"streamed_blocks": "all"}, {"checkpointing": "all", "offload_activations": True}])
+def test_a_mismatch_in_the_first_pass_falls_back_to_plain_copies(trained, capsys, memory):
+    assert_same_weights(trained.resident("flux1-dev"), trained(transport=FaultyTransport, **memory))
+    assert "Training without overlapped copies" in capsys.readouterr().err
 
 
 def test_sound_copies_pass_the_first_check_silently(trained, capsys):
-    transport = type("Asynchronous", (LateTransport,), {"synchronous": False})
+    transport = type("Asynchronous", (LateTransport,), {"can_overlap": True})
     assert_same_weights(trained.resident("flux1-dev"), trained(transport=transport, streamed_blocks="all"))
-    assert "plain copies" not in capsys.readouterr().err
+    assert "overlapped copies" not in capsys.readouterr().err
 
 
 def test_running_out_of_memory_in_the_first_check_does_not_turn_copying_ahead_off(trained):
     class FullOnce(LateTransport):
-        synchronous, is_full = False, True
+        can_overlap, is_full = True, True
 
         def start(self, copies):
             if self.is_full and self.synchronous:

@@ -5,30 +5,30 @@ import shlex
 from pathlib import Path
 
 import pytest
-from field_reports import SCRIPTS, field_report
+from field_reports import FLAGS, SCRIPTS
 from harness import ROOT, photos
 
 from trainer.bench.tables import recipe_row, shipped_plans
-from trainer.preflight.inquiry import Inquiry
+from trainer.importers import translate
+from trainer.preflight.request import Request
 from trainer.recipe.reader import read_recipe
-from trainer.scripts import translate
 
 NUMBER = re.compile(r"(\d+(?:\.\d+)?) (?=GiB|recomputed|streamed)")
 
 
 def shipped(name, *overrides):
-    return Inquiry.of(read_recipe(name, overrides, images=Path("any pictures at all")))
+    return Request.of(read_recipe(name, overrides, images=Path("any pictures at all")))
 
 
 def from_the_field(index, model, folder, more=""):
-    flags = shlex.split(f"{field_report(index)} {more} --pretrained_model_name_or_path {model}")
+    flags = shlex.split(f"{FLAGS[index]} {more} --pretrained_model_name_or_path {model}")
     flags += [
         "--instance_data_dir",
         str(photos(folder / "sks", 2, captions=False)),
         "--output_dir",
         str(folder / "run"),
     ]
-    return Inquiry.of(translate(SCRIPTS[index], flags).recipe)
+    return Request.of(translate(SCRIPTS[index], flags).recipe)
 
 
 def assert_docs_row_is_true(recipe):

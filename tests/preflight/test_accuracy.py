@@ -1,58 +1,120 @@
-"""Traces against the real CPU allocator, on mid-size models."""
+"""Predictions against what a real `train` takes of the CPU's allocator, on mid-size models."""
 
-import functools
+from unittest import mock
 
 import pytest
 import torch
-from plans import target, workload
+from harness import photos, recipe_for
+from safetensors.torch import save_file
 
-from trainer.preflight.measure import measure
-from trainer.preflight.planner import make_plan
+from trainer.bench.watching import watching
+from trainer.devices.cpu.device import Cpu
+from trainer.engine import feed
+from trainer.models.synthetic import known_family, pooled_model
+from trainer.run.training import train
 
+SIDE = 128
+SAMPLES = {"prompts": ["a"], "steps": 2}
 PLAIN = {"checkpointing": "all", "keep_attention": False, "offload_activations": False}
 PLAIN |= {"streamed_blocks": 0, "precompute_modulation": False}
-SAMPLES = {"prompts": ["a"]}
-LEVERS = {"precompute_modulation": True, "streamed_blocks": "all", "offload_activations": True}
+SAVERS = {"precompute_modulation": True, "streamed_blocks": "all", "offload_activations": True}
 
 
-def traced_and_measured(architecture, **sections):
-    plan = make_plan(workload(architecture, "mid", **{"data": {"resolution": 128}} | sections), target())
-    peaks = measure(plan, torch.device("cpu")).peaks
-    assert peaks.keys() == plan.phases.keys()
+@pytest.fixture(scope="module", autouse=True)
+def short_windows():
+    """A trace is of a long run, which computes a whole window of modulation at once. Two steps fill this one."""
+    with mock.patch.object(feed, "_LONGEST_WINDOW", 2):
+        yield
+
+
+def traced_and_measured(folder, architecture, launches=(2,), **sections):
+    """Of the last launch. Each goes on from the one before, to that many steps."""
+    model = pooled_model(known_family(architecture, "mid"), torch.float32)
+    pictures = photos(folder / "photos", 3, sizes=[(SIDE, SIDE)])
+    for steps in launches:
+        own = {"data": {"resolution": SIDE}, "train": {"steps": steps}, "cache_dir": str(folder / f"cache-{steps}")}
+        merged = {k: sections.get(k, {}) | v if isinstance(v, dict) else v for k, v in own.items()}
+        with watching(Cpu(), with_peaks=steps == launches[-1]) as watched:
+            train(recipe_for("unused", pictures, folder / "run", **sections | merged), model)
+    [plan] = watched.plans
+    # The first step's rows, and their modulation, are made for the trial, even where it has nothing to try.
+    watched.peaks["train"].raise_to(watched.peaks.pop("trial"))
+    assert watched.peaks.keys() == plan.phases.keys()
     traced = {name: need.usage.tensor_bytes for name, need in plan.phases.items()}
-    return traced, {name: each.tensor_bytes for name, each in peaks.items()}
+    return traced, {name: watched.peaks[name].tensor_bytes for name in traced}
 
 
 def slow(architecture, **sections):
     return pytest.param(architecture, sections, marks=pytest.mark.slow)
 
 
-@functools.cache
-def flux_step(*levers):
-    memory = PLAIN | {key: LEVERS[key] for key in levers}
-    return [side["train"] for side in traced_and_measured("flux1-dev", memory=memory)]
-
-
 @pytest.mark.parametrize(
     ("architecture", "sections"),
     [
-        ("flux1-dev", {"optimizer": {"name": "prodigy"}, "train": {"text_encoder": True}, "samples": SAMPLES}),
-        ("flux1-dev", {"memory": {"quantize": "nf4", "checkpointing": 2, "keep_attention": True}}),
-        ("sd15", {"method": "full", "optimizer": {"name": "adamw"}, "train": {"ema": 0.9}}),
-        slow("sdxl", prior={"prompt": "a"}, samples=SAMPLES, memory={"checkpointing": "all"}),
+        ("flux1-dev", {"memory": PLAIN | SAVERS, "samples": SAMPLES, "validation": {"hold_out": 1, "timesteps": 1}}),
+        slow("flux1-dev", optimizer={"name": "prodigy", "lr": 1.0}, train={"text_encoder": True}, samples=SAMPLES),
+        slow("flux1-dev", memory={"quantize": "nf4", "checkpointing": 2, "keep_attention": True}),
+        slow("flux1-dev", launches=(1, 3), optimizer={"name": "adamw8bit"}, train={"batch_size": 2, "ema": 0.9}),
+        slow("sd15", method="full", train={"ema": 0.9}),
+        slow("sdxl", prior={"prompt": "a", "count": 1, "steps": 2}, samples=SAMPLES, memory={"checkpointing": "all"}),
         slow("sdxl", method="full", optimizer={"max_grad_norm": 0}, memory={"step_in_backward": True}),
-        slow("sd21", lora={"dora": True}, data={"resolution": 128, "random_crop": True, "masked_loss": True}),
+        slow("flux1-dev", lora={"type": "lokr", "targets": "kohya"}, train={"text_encoder": True, "loss": "huber"}),
+        slow(
+            "sdxl", lora={"targets": "kohya", "conv_rank": 2}, optimizer={"lora_plus": 4}, train={"multires_noise": 6}
+        ),
+        pytest.param(
+            "flux1-dev",
+            {
+                "lora": {"rank_dropout": 0.1, "module_dropout": 0.1, "max_norm": 1},
+                "train": {"noise_offset": 0.1, "adaptive_noise": 0.1, "input_perturbation": 0.1},
+            },
+            marks=pytest.mark.slow,
+            id="regularised",
+        ),
+        slow("sd21", lora={"dora": True}, data={"random_crop": True}),
         slow("flux1-schnell", memory={"quantize": "int8", "streamed_blocks": 5, "cache_text": False}),
         slow("flux1-dev", method="full", memory={"master_weights": "bf16"}),
     ],
 )
-def test_every_phase_is_within_two_percent_of_the_allocator(architecture, sections):
-    traced, measured = traced_and_measured(architecture, **sections)
+def test_every_phase_of_a_run_is_within_two_percent_of_its_prediction(tmp_path, architecture, sections):
+    traced, measured = traced_and_measured(tmp_path, architecture, **sections)
     assert traced == pytest.approx(measured, rel=0.02)
 
 
-@pytest.mark.parametrize("levers", [*((key,) for key in LEVERS), tuple(LEVERS)])
-def test_a_lever_saves_what_was_predicted(levers):
-    predicted, real = (plain - lean for plain, lean in zip(flux_step(), flux_step(*levers), strict=True))
-    assert real > 0.005 * flux_step()[1]
+@pytest.mark.slow
+@pytest.mark.parametrize("memory", [{"checkpointing": 2}, PLAIN | SAVERS], ids=["resident", "streamed"])
+def test_a_training_adapter_is_counted(tmp_path, memory):
+    tensors = {}
+    for name, layer in known_family("flux1-schnell", "mid").skeleton("transformer").named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            tensors[f"transformer.{name}.lora_A.weight"] = torch.zeros(64, layer.in_features).bfloat16()
+            tensors[f"transformer.{name}.lora_B.weight"] = torch.zeros(layer.out_features, 64).bfloat16()
+    save_file(tensors, tmp_path / "adapter.safetensors")
+    base = {"training_adapter": str(tmp_path / "adapter.safetensors")}
+    traced, measured = traced_and_measured(tmp_path, "flux1-schnell", base=base, memory=memory, samples=SAMPLES)
+    assert traced == pytest.approx(measured, rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("architecture", "crops"), [("flux1-kontext", False), ("flux3-klein-base", True)])
+def test_references_are_counted(tmp_path, architecture, crops):
+    before = photos(tmp_path / "before", 3, False, [(SIDE, SIDE)], seed=1)
+    data = {"sources": [{"images": str(tmp_path / "photos"), "references": [str(before)]}], "random_crop": crops}
+    data["max_text_tokens"] = 80
+    traced, measured = traced_and_measured(tmp_path, architecture, data=data, samples=SAMPLES)
+    del traced["encode_text"], measured["encode_text"]  # It sees no reference, and each family's own test holds it.
+    assert traced == pytest.approx(measured, rel=0.02)
+
+
+@pytest.fixture(scope="module")
+def plain_step(tmp_path_factory):
+    return [side["train"] for side in traced_and_measured(tmp_path_factory.mktemp("plain"), "flux1-dev", memory=PLAIN)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", SAVERS)
+def test_a_setting_saves_what_was_predicted(tmp_path, plain_step, key):
+    lean = [side["train"] for side in traced_and_measured(tmp_path, "flux1-dev", memory=PLAIN | {key: SAVERS[key]})]
+    predicted, real = (before - after for before, after in zip(plain_step, lean, strict=True))
+    assert real > 0.005 * plain_step[1]
     assert predicted == pytest.approx(real, rel=0.02)

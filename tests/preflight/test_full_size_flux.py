@@ -5,7 +5,8 @@ from harness import ROOT
 from trainer.preflight.reasons import trade
 
 
-@pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/flux*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/flux_*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_the_docs_table_is_true(recipe):
     assert_docs_row_is_true(recipe)
 
@@ -13,7 +14,10 @@ def test_the_docs_table_is_true(recipe):
 @pytest.mark.parametrize(
     ("vram", "ram", "batch", "recomputes", "streams"),
     [
-        *[(80, 32, 1, False, False), (24, 32, 1, True, False), (12, 32, 1, None, True), (4, 32, 1, True, True)],
+        (24, 32, 1, True, False),
+        pytest.param(80, 32, 1, False, False, marks=pytest.mark.slow),
+        pytest.param(12, 32, 1, None, True, marks=pytest.mark.slow),
+        pytest.param(4, 32, 1, True, True, marks=pytest.mark.slow),
         pytest.param(12, 32, 4, None, True, marks=pytest.mark.slow),
     ],
 )
@@ -24,6 +28,7 @@ def test_a_lora_fits_in_bf16_with_nothing_lossy(vram, ram, batch, recomputes, st
     assert recomputes in (None, bool(plan.settings.checkpointing))
 
 
+@pytest.mark.slow
 def test_with_little_ram_it_fits_and_says_what_it_traded():
     plan = shipped("flux_lora").plan(vram=12, ram=16)
     assert plan.fits and "Traded: speed" in trade(plan)

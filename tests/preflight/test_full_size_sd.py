@@ -2,13 +2,11 @@ import pytest
 from full_size import assert_docs_row_is_true, from_the_field, shipped
 from harness import ROOT
 
-RECIPES = [
-    pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * ("lora" not in path.stem))
-    for path in sorted(ROOT.glob("recipes/sd*.yaml"))
-]
+RECIPES = [pytest.param(path, id=path.stem) for path in sorted(ROOT.glob("recipes/sd*.yaml"))]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.slow
 def test_the_docs_table_is_true(recipe):
     assert_docs_row_is_true(recipe)
 
@@ -23,6 +21,7 @@ def test_an_sdxl_lora_at_batch_4_fits_12_gb_with_nothing_lossy():
     ("model", "more"),
     [("stabilityai/stable-diffusion-2", ""), ("CompVis/stable-diffusion-v1-4", "--train_text_encoder")],
 )
+@pytest.mark.slow
 def test_full_dreambooth_fits_an_rtx_3060_class_images_included(tmp_path, model, more):
     plan = from_the_field(2, model, tmp_path, more).plan("RTX 3060", ram=32)
     assert (plan.fits, plan.lossy, "class_images" in plan.phases) == (True, [], True)

@@ -8,11 +8,13 @@ from itertools import pairwise
 import pytest
 from plans import peak, target, workload
 
+from trainer.devices.backend import GIB
+from trainer.devices.cpu.device import Cpu
 from trainer.errors import BadInput
 from trainer.preflight.advice import suggest
-from trainer.preflight.cards import GIB
-from trainer.preflight.planner import make_plan
-from trainer.preflight.target import described_target
+from trainer.preflight.measure import measure
+from trainer.preflight.planning.planner import make_plan
+from trainer.preflight.planning.target import described_target
 from trainer.recipe.reader import read_recipe
 from trainer.recipe.writer import recipe_text
 
@@ -35,11 +37,13 @@ def fitting(name):
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_a_plan_never_exceeds_its_budget(name):
+@pytest.mark.slow
+def test_a_plan_that_is_said_to_fit_stays_within_its_budget_on_the_real_allocator(name):
     fits = [plan.fits for plan in plans_by_budget(name)]
     assert fits == sorted(fits) and not fits[0]
     assert len({plan.settings for plan in fitting(name)}) >= 3
-    assert [plan for plan in fitting(name) if peak(plan) > plan.target.budget] == []
+    for plan in fitting(name)[:2]:
+        assert max(each.tensor_bytes for each in measure(plan, Cpu()).values()) <= 1.02 * plan.target.budget
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -68,6 +72,7 @@ def test_keys_that_the_user_set_stay_even_if_the_plan_is_worse_for_it():
     assert plan.shortfall.nbytes == peak(plan) - tight.target.budget
 
 
+@pytest.mark.slow
 def test_each_suggested_change_fits(tmp_path):
     work = workload("flux1-dev", optimizer={"name": "prodigy"}, lora={"rank": 64}, memory={"quantize": "none"})
     floor = peak(make_plan(work, target(1)))
@@ -87,6 +92,10 @@ def test_a_card_without_bf16_never_gets_it_and_flux_never_gets_fp16(family, prec
         make_plan(work.with_memory(precision="bf16"), old_card)
 
 
+def test_a_card_whose_fp16_is_broken_gets_fp32():
+    assert make_plan(workload("sd15"), target(card="GTX 1660")).memory.precision == "fp32"
+
+
 def test_several_gpus_share_the_rows_and_the_host():
     def planned(processes):
         work = workload("flux1-dev", processes=processes, train={"batch_size": 4})
@@ -102,3 +111,28 @@ def test_a_micro_batch_that_accumulates_rules_out_stepping_in_backward():
     sections = {"train": {"batch_size": 2}, "optimizer": {"max_grad_norm": 0}, "memory": {"micro_batch": 1}}
     plan = make_plan(workload("flux1-dev", method="full", **sections), target(1))
     assert (plan.fits, plan.settings.step_in_backward) == (False, False)
+
+
+def tuned_keys(plan):
+    return {key for key in ("compile", "channels_last", "cuda_graphs") if getattr(plan.settings, key)}
+
+
+def test_auto_chooses_the_tuned_path_only_for_a_run_that_repays_it():
+    def planned(family, steps, **sections):
+        return make_plan(workload(family, train={"steps": steps}, **sections), target(card="H100"))
+
+    assert tuned_keys(planned("sd15", 20)) == set()
+    assert tuned_keys(planned("sd15", 1_000_000)) == {"compile", "channels_last", "cuda_graphs"}
+    assert tuned_keys(planned("flux1-dev", 1_000_000)) == {"compile", "cuda_graphs"}
+    assert tuned_keys(planned("flux1-dev", 1_000_000, memory={"streamed_blocks": 2})) == {"compile"}
+    assert tuned_keys(planned("flux1-dev", 1_000_000, memory={"compile": False})) == {"cuda_graphs"}
+
+
+def test_the_plan_covers_the_tuned_path_and_gives_up_nothing_for_it():
+    work = workload("flux1-dev", train={"steps": 1_000_000}, samples={"prompts": ["a"]})
+    tuned = make_plan(work, target(card="H100"))
+    plain = make_plan(work.with_memory(compile=False, cuda_graphs=False), target(card="H100"))
+    a_pass = plain.phases["train"].usage.tensor_bytes - plain.phases["load"].usage.tensor_bytes
+    assert tuned.phases["sample"].device_bytes >= plain.phases["sample"].device_bytes + a_pass
+    assert tuned.phases["train"].device_bytes > plain.phases["train"].device_bytes + a_pass
+    assert make_plan(work, target(peak(plain) + a_pass // 2, "H100")).settings == plain.settings

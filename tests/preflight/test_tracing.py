@@ -1,39 +1,46 @@
 """The trace follows the real run: the same rows, and every tensor where a GPU would need it."""
 
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
 import pytest
 import torch
 from assembly import assemble
 from harness import ONE_OF_EACH, photos, recipe_for
 from plans import workload
 
+from trainer.adapters.frozen import outline_of, stand_in
+from trainer.devices.cpu.device import Cpu
+from trainer.devices.cuda.backend import CudaBackend
+from trainer.devices.process_group import ProcessGroup
+from trainer.devices.transport import Transport
 from trainer.memory.settings import Settings
-from trainer.memory.transport import Transport
 from trainer.models.opening import open_model
-from trainer.preflight.rehearsal import Rehearsal
-from trainer.preflight.stage import Stage
-from trainer.preflight.tracer import Tracer
-from trainer.preflight.workload import Workload
+from trainer.preflight.trace.dry_run import DryRun, DryTraining
+from trainer.preflight.trace.stage import Stage
+from trainer.preflight.trace.tracer import Tracer
+from trainer.preflight.workload import Workload, blank_example
 
 
 @pytest.mark.parametrize("family", ONE_OF_EACH)
 @pytest.mark.parametrize("cached", [True, False])
-def test_rehearsed_rows_are_shaped_like_real_ones(tiny, tmp_path, family, cached):
+def test_blank_rows_are_shaped_like_real_ones(tiny, tmp_path, family, cached):
     data = {"masked_loss": cached, "buckets": False}
     recipe = recipe_for(tiny(family), photos(tmp_path / "sks", 1), tmp_path / "run", data=data)
     settings = Settings(cache_latents=cached, cache_text=cached, precompute_modulation=family == "flux1-dev")
-    trainee, feed = assemble(recipe, settings)
+    _, feed = assemble(recipe, settings)
     model = open_model(recipe.model)
-    rehearsed = Rehearsal(Workload.of(recipe, model), settings, model, Transport()).passes(trainee, 1)
+    dry_run = DryRun(model, settings, Transport())
+    blank = DryTraining(Workload.of(recipe, model), dry_run, ProcessGroup(Cpu()), ThreadPoolExecutor(1)).passes(1)
 
     def layout(passes):
         return {key: (value.shape, value.dtype) for key, value in passes[0][0].items()}
 
-    assert layout(rehearsed) == layout(feed.passes(0))
-    feed.close()
+    assert layout(blank) == layout(feed.passes(0))
 
 
 def test_the_tracer_notices_a_tensor_left_on_the_host():
-    tracer = Tracer(cuda=True)
+    tracer = Tracer(CudaBackend())
     with tracer.tracing() as transport:
         transport.empty([4], torch.float32) + transport.host_empty([4], torch.float32)
     assert tracer.misplaced == ["aten.add.Tensor"]
@@ -50,12 +57,39 @@ def test_the_tracer_notices_a_tensor_left_on_the_host():
 )
 def test_no_changed_layer_is_left_on_the_host(family, sections, settings):
     settings = Settings(checkpointing=2, offload_activations=True, stream_text_encoder=True, **settings)
-    stage = Stage(workload(family, **sections), settings, cuda=True)
-    trainee = stage.load()
-    with stage.phase() as rehearsal:
-        for encoder in stage.work.family.encoders:
-            rehearsal.encode_text(encoder)
-        rehearsal.backward(trainee, rehearsal.passes(trainee, 1))
-        stage.update(rehearsal, trainee)
-        rehearsal.sample(trainee)
+    work = workload(family, validation={"hold_out": 1}, **sections)
+    stage = Stage(work.shape, CudaBackend())
+    training = stage.load(work, settings)
+    with stage.phase():
+        for encoder in work.family.encoders:
+            training.dry_run.encode_text(encoder, work.text_options, {})
+        training.train()
+        training.sample()
+        training.save()
     assert stage.tracer.misplaced == []
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_a_training_adapter_and_references_reach_the_card(cached):
+    work = workload("flux1-kontext")
+    adapter = stand_in(work.family.skeleton("transformer"), ["linear", "to_q", "proj_out"], 2, torch.bfloat16)
+    shown = {"references": (work.bucket,), "sample_references": (blank_example(work.bucket),)}
+    work = replace(work, training_adapter=outline_of(adapter), **shown)
+    stage = Stage(work.shape, CudaBackend())
+    settings = Settings(checkpointing=2, streamed_blocks=3, precompute_modulation=True, cache_latents=cached)
+    training = stage.load(work, settings)
+    with stage.phase():
+        training.train()
+        training.sample()
+    assert stage.tracer.misplaced == []
+
+
+def test_a_pass_reads_no_value_and_a_step_reads_only_its_loss_and_norms():
+    work = workload("flux1-dev")
+    stage = Stage(work.shape, CudaBackend())
+    training = stage.load(work, Settings(checkpointing=2, precompute_modulation=True))
+    with stage.phase():
+        training.trainee.accumulate(training.passes(2))
+        assert stage.tracer.value_reads == 0
+        training.train()
+    assert stage.tracer.value_reads == 3

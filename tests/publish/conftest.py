@@ -3,10 +3,15 @@ import math
 import random
 
 import pytest
-from PIL import Image, PngImagePlugin
+from PIL import Image
+
+from trainer.recipe.reader import build_recipe
+from trainer.store.drawn import save_drawn
+from trainer.store.folder import RunFolder
+from trainer.store.record import Finished, Sample
 
 
-class RunFolder:
+class Run(RunFolder):
     """A run's folder, as the training loop leaves it."""
 
     awkward = (
@@ -15,10 +20,11 @@ class RunFolder:
     )
 
     def __init__(self, path):
-        self.path = path
+        super().__init__(path)
         path.mkdir(parents=True)
         self.recipe()
         self.summary()
+        self.update(finished=Finished({}, 1000, []), autoencoder_class="AutoencoderOther")
 
     def recipe(self, prompt="a photo of sks dog", **changes):
         recipe = {
@@ -26,7 +32,7 @@ class RunFolder:
             "output_dir": str(self.path),
             "data": {"resolution": 512, "sources": [{"images": str(self.path.parent / "photos"), "prompt": prompt}]},
         }
-        (self.path / "recipe.yaml").write_text(json.dumps(recipe | changes, indent=2, ensure_ascii=False), "utf-8")
+        self.update(recipe=build_recipe(recipe | changes).model_dump(mode="json"), triggers=[prompt])
 
     def summary(self, **changes):
         summary = {
@@ -49,7 +55,7 @@ class RunFolder:
             "measured_by": "a test's invention",
             "versions": {"torch": "2.13.0"},
         }
-        (self.path / "summary.json").write_text(json.dumps(summary | changes))
+        self.update(summary=summary | changes)
 
     def metrics(self, count, best=500):
         noise = random.Random(0)
@@ -62,15 +68,23 @@ class RunFolder:
                 file.write(json.dumps(line) + "\n")
 
     def samples(self, step, prompts, count=1, colour=(200, 60, 60), size=(32, 32)):
-        folder = self.path / "samples" / f"step-{step:06d}"
-        folder.mkdir(parents=True)
+        sampling, drawn = {"steps": 2, "guidance": 3.5}, []
         for index, prompt in enumerate(prompts):
-            for k in range(count):
-                text = PngImagePlugin.PngInfo()
-                text.add_text("fitbooth", json.dumps({"prompt": prompt, "seed": k, "steps": 2, "guidance": 3.5}))
-                Image.new("RGB", size, colour).save(folder / f"{index:02d}-{k}.png", pnginfo=text)
+            for seed in range(count):
+                name = f"samples/step-{step:06d}/{index:02d}-{seed}.png"
+                save_drawn(Image.new("RGB", size, colour), self.path / name, {"prompt": prompt, "seed": seed})
+                drawn.append(Sample(name, step, prompt, seed, sampling))
+        self.update(samples=self.record.samples + drawn)
+
+    def results(self, files, step=1000):
+        def write(folder):
+            for name, text in files.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_text(text)
+
+        self.write_results({}, step, write)
 
 
 @pytest.fixture
 def run(tmp_path):
-    return RunFolder(tmp_path / "my dog")
+    return Run(tmp_path / "my dog")

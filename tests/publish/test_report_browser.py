@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from trainer.publish.report import write_report
+from trainer.publish.report import report_text
 
 # The report holds no script, so a page around it does the looking, at a desktop's width and a phone's.
 OBSERVER = """<!doctype html><iframe width=1280 src=report.html></iframe><iframe width=340 src=report.html></iframe>
@@ -31,7 +31,7 @@ def test_the_report_alone_shows_everything_in_wide_and_narrow_windows(run, tmp_p
     run.summary(best_step=500, data=[run.awkward, "x" * 300])
     for step in range(0, 1001, 250):
         run.samples(step, [run.awkward, "dog"])
-    shutil.copy(write_report(run.path), tmp_path)
+    (tmp_path / "report.html").write_text(report_text(run), "utf-8")
     (tmp_path / "observer.html").write_text(OBSERVER)
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
     flags += " --disable-component-update --allow-file-access-from-files --dump-dom"

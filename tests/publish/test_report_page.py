@@ -9,13 +9,13 @@ import pytest
 from PIL import Image
 
 from trainer.publish.charts import chart
-from trainer.publish.record import numbered_folders, read_metrics
-from trainer.publish.report import write_report
+from trainer.publish.report import report_text
 from trainer.publish.samples import arrange
+from trainer.store.metrics import read_metrics
 
 
 def page(run):
-    return write_report(run.path).read_text("utf-8")
+    return report_text(run)
 
 
 def test_a_run_without_steps_has_a_report_that_reloads_until_it_ends(run):
@@ -51,9 +51,8 @@ def test_a_point_lies_on_the_ticks_that_name_it():
 def test_samples_follow_their_prompt_when_the_list_changes(run):
     run.samples(0, ["dog", "cat"])
     run.samples(250, ["bird", "dog"], count=2)
-    (run.path / "samples/step-000250/02-0.png").write_bytes(b"not a picture")
-    grid = arrange(numbered_folders(run.path / "samples"), None)
-    names = {p: [{s: cell.path.stem for s, cell in row.items()} for row in rows] for p, rows in grid.prompts.items()}
+    grid = arrange(run.record.samples, None)
+    names = {p: [{s: cell.name[-8:-4] for s, cell in row.items()} for row in rows] for p, rows in grid.prompts.items()}
     assert names == {
         "bird": [{250: "00-0"}, {250: "00-1"}],
         "dog": [{0: "00-0", 250: "01-0"}, {250: "01-1"}],
@@ -84,10 +83,14 @@ def test_thumbnails_are_small_copies_of_the_samples(run):
 def test_report_card_and_checks_need_no_torch_and_import_no_tracker(run):
     code = """
 import sys, pathlib
-from trainer.publish import card, hub, report, trackers
+from trainer.publish import card
+from trainer.publish import hub
+from trainer.publish import report
+from trainer.publish import trackers
 from trainer.recipe.schema import Logging
+from trainer.store.folder import RunFolder
 folder = pathlib.Path(sys.argv[1])
-report.write_report(folder), card.write_model_card(folder)
+report.report_text(RunFolder(folder)), card.card_text(RunFolder(folder))
 trackers.check_trackers(Logging(trackers=["wandb", "tensorboard"]))
 trackers.Trackers(Logging(), folder, {}).log({"loss": 1.0}, 1)
 print(sorted({"torch", "wandb", "tensorboard"} & set(sys.modules)))

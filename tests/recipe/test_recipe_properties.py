@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 
 from trainer.errors import BadInput
 from trainer.recipe import keys
+from trainer.recipe.document import MAX_VALUES
 from trainer.recipe.reader import build_recipe, read_recipe
-from trainer.recipe.schema import Recipe
+from trainer.recipe.schema import MOST_PROMPTS, MOST_SOURCES, Recipe
 from trainer.recipe.writer import recipe_text
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
@@ -85,3 +86,23 @@ def test_a_refused_override_names_its_section(file, key, value):
         assert isinstance(read_recipe(file, [f"{keys.dotted(key)}={value}"]), Recipe)
     except BadInput as error:
         assert key[0] in error.cause.replace(str(file), "")
+
+
+def test_a_recipe_of_many_sources_reads_back_from_its_complete_form(file):
+    file.write_text("model: m\noutput_dir: o\ndata:\n  sources:\n" + "".join(f"  - images: p{n}\n" for n in range(600)))
+    recipe = read_recipe(file)
+    file.write_text(recipe_text(recipe))
+    assert read_recipe(file) == recipe
+
+
+def test_the_longest_lists_that_are_accepted_fit_within_the_readers_limit():
+    def count(value):
+        if isinstance(value, dict):
+            return 1 + len(value) + sum(map(count, value.values()))
+        return 1 + sum(map(count, value)) if isinstance(value, list) else 1
+
+    sources = [{"images": "p"}] * MOST_SOURCES
+    values = {"model": "m", "output_dir": "o", "data": {"sources": sources}, "validation": {"sources": sources}}
+    assert count(build_recipe(values | {"samples": {"prompts": ["a"] * MOST_PROMPTS}}).model_dump()) < MAX_VALUES
+    with pytest.raises(BadInput, match=r"data\.sources: has 5,001 items, past the limit of 5,000"):
+        build_recipe(values | {"data": {"sources": [*sources, {"images": "p"}]}})

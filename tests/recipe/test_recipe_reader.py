@@ -6,6 +6,7 @@ import pytest
 
 from trainer.errors import BadInput
 from trainer.recipe import reader
+from trainer.recipe.document import MAX_BYTES
 from trainer.recipe.reader import build_recipe, read_recipe
 from trainer.recipe.schema import Source
 
@@ -72,6 +73,7 @@ def test_text_in_an_override_stays_as_typed(read, text):
         ("memory", "vram", "12GB", 12.0),
         ("memory", "ram", "7.5 GiB", 7.5),
         ("optimizer", "name", "AdamW8bit", "adamw8bit"),
+        ("optimizer", "name", "\uff41damw", "adamw"),
         ("optimizer", "betas", "[0.8, 0.99]", (0.8, 0.99)),
         ("train", "steps", "2e3", 2000),
         ("train", "steps", "0100", 100),
@@ -94,7 +96,7 @@ def test_evident_spellings_mean_the_same_in_a_file_and_an_override(read, section
         ("train:\n  lr: 1e-4\n", "train.lr (line 7): unknown key here. Did you mean `optimizer.lr`?"),
         ("learning_rate: 1e-4\n", "Did you mean `optimizer.lr`?"),
         ("train.steps: 5\n", "written as nested sections"),
-        ("train: {steps: true}\n", "train.steps (line 6): must be a whole number (above 0), not `true`"),
+        ("train: {steps: true}\n", "train.steps (line 6): must be a whole number (above 0) or `N epochs`, not `true`"),
         ("memory: {micro_batch: yes}\n", "must be `auto` or a whole number (above 0), not `yes`"),
         ("memory: {vram: true}\n", "not `true`"),
         ("memory: {checkpointing: half}\n", "must be `auto`, `none`, `all` or a whole number (at least 0), not `half`"),
@@ -107,7 +109,7 @@ def test_evident_spellings_mean_the_same_in_a_file_and_an_override(read, section
         ("  resolution:\n    - 512\n    - 5\n", "data.resolution.1 (line 8)"),
         ("  background: sparkly\n", "data.background (line 6): must be a colour"),
         ("seed: 1\nseed: 2\n", "seed (line 7): given twice, first on line 6"),
-        ("prior: {count: 3}\n", "prior.prompt (line 6): missing"),
+        ("validation: {every: 3}\n", "validation (line 6): validation needs"),
         ("train:\n\tsteps: 5\n", "Replace the tabs"),
         ("train:\n\xa0\xa0steps: 5\n", "non-breaking"),
         ("  trigger: \u201csks\u201d\n", "data.trigger (line 6): curly quotes"),
@@ -193,7 +195,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for 
 
 
 @pytest.mark.parametrize(
-    "more", [BOMB, "a: &a [*a]\n", "a: &a {<<: *a}\n", "a:\n" + "- " * 2000, "#" * 300_000], ids=range(5)
+    "more", [BOMB, "a: &a [*a]\n", "a: &a {<<: *a}\n", "a:\n" + "- " * 2000, "#" * (MAX_BYTES + 1)], ids=range(5)
 )
 def test_a_recipe_past_a_limit_is_refused(refusal, more):
     assert "limit" in refusal(more)
@@ -227,3 +229,67 @@ def test_reading_recipes_and_data_imports_nothing_heavy():
         "print(*{'torch', 'datasets', 'pillow_heif'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).strip() == b""
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        *("train.save_every_n_epochs=9", "train.save_every_n_epochs=1", "train.gradient_accumulation_steps=4"),
+        *("lora.block_dims=8", "lora.conv_alpha=8", "lora.rank_scale=0.1", "lora.weight=1", "optimizer.alpha=1"),
+        *("optimizer.min_lr=0", "optimizer.prodigy.beta2=0.9", "optimizer.steps=9", "base.text_encoder_3=x"),
+        *("samples.batch_size=2", "samples.scheduler=euler", "samples.resolution=9", "validation.steps=9"),
+        *("data.flip_y=true", "data.dropout=0.1", "train.name=x", "train.guidance_end=1", "prior.r=4"),
+        *("validation.prompt=x", "logging.output_dir=x", "optimizer.method=x"),
+        *("memory.quantize=int4", "memory.precision=fp8", "optimizer.schedule=constant_with_warmup"),
+    ],
+)
+def test_nothing_of_another_meaning_is_suggested(refusal, override):
+    assert "Did you mean" not in refusal("", override)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("train.batchsize", "batch_size"),
+        ("lora.rnak", "rank"),
+        ("lora.network_dim", "rank"),
+        ("data.resoultoin", "resolution"),
+        ("optimizer.scheduler", "schedule"),
+        ("optimizer.d_coef", "optimizer.prodigy.d_coef"),
+        ("data.prompt", "data.sources.0.prompt"),
+        ("data.sources.0.resolution", "data.resolution"),
+        ("train.seed", "seed"),
+        ("steps", "train.steps"),
+        ("trigger_word", "data.trigger"),
+    ],
+)
+def test_a_slip_or_another_name_for_the_same_thing_is_put_right(refusal, typed, meant):
+    assert f"Did you mean `{meant}`?" in refusal("", f"{typed}=1")
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        ("[general]\nshuffle_caption = true\n\n[[datasets]]\nresolution = 512\n", "is TOML"),
+        ('output_dir = "C:\\out"\nnetwork_dim = 8\n', "is TOML"),
+        ("job: extension\nconfig:\n  name: mine\n", "an ai-toolkit job"),
+        ('{"training_method": "LORA", "base_model_name": "x"}', "a OneTrainer config"),
+        ('{"pretrained_model_name_or_path": "x", "train_data_dir": "img"}', "a kohya config"),
+        ("compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\n", "accelerate launch --config_file"),
+        ("export A=1\naccelerate launch train_dreambooth.py \\\n  --seed 1\n", "a command line"),
+    ],
+)
+def test_another_programs_file_is_called_what_it_is(refusal, text, told):
+    message = refusal(base=text)
+    assert told in message
+    assert "indentation" not in message
+
+
+def test_one_toml_line_in_a_recipe_is_a_mistake_on_that_line(refusal):
+    assert "line 6" in refusal("seed = 1\ntrain: {steps: 5}\n")
+
+
+@pytest.mark.parametrize("override", ["samples=", "samples.prompts=", "samples.prompts=[]"])
+def test_samples_can_be_turned_off(read, override):
+    assert read().samples.prompts is None
+    assert read("samples: {prompts: [a cup]}\n", override).samples.prompts == []

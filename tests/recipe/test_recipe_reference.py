@@ -1,7 +1,6 @@
 import json
 from pathlib import Path
 
-import pytest
 from jsonschema import Draft202012Validator
 
 from trainer.recipe import keys
@@ -12,13 +11,13 @@ DOCS = Path(__file__).parents[2] / "docs"
 VALUES = {"model": "m", "output_dir": "o", "data": {"sources": [{"images": "p"}]}}
 
 
-@pytest.mark.parametrize(("name", "generate"), [("recipe.md", reference_text), ("recipe.schema.json", schema_text)])
-def test_the_generated_docs_are_current(name, generate):
-    assert (DOCS / name).read_text(encoding="utf-8") == generate(), "run: python -m trainer.recipe.reference"
+def test_the_generated_docs_are_current():
+    page, schema = ((DOCS / name).read_text(encoding="utf-8") for name in ("recipe.md", "recipe.schema.json"))
+    assert (page, schema) == (reference_text(page), schema_text()), "run: python -m trainer.recipe.reference"
 
 
 def test_the_reference_has_every_key():
-    text = reference_text()
+    text = reference_text("")
     assert [key for key in keys.all_keys() if f"| `{key[-1]}` |" not in text] == []
 
 

@@ -13,14 +13,14 @@ with importing():
     from harness import unplanned
     from run_helpers import spying
 
+    from trainer.caching.tensor_cache import TensorCache
+    from trainer.devices.process_group import ProcessGroup
+    from trainer.engine.step import Stepper
     from trainer.errors import BadInput
     from trainer.memory.sharding import local
-    from trainer.preflight.planner import make_plan
+    from trainer.preflight.planning.planner import make_plan
     from trainer.recipe.reader import build_recipe
-    from trainer.run.cache import TensorCache
-    from trainer.run.stepper import Stepper
     from trainer.run.training import train
-    from trainer.run.world import World
 
 
 def observe(values, planner):
@@ -43,14 +43,14 @@ def observe(values, planner):
         "share_of_blocks": sum(local(w).numel() for w in weights) / sum(w.numel() for w in weights),
         "share_of_state": sum(local(each).numel() for each in state) / sum(each.numel() for each in state),
         "values_exchanged": sum(call.args[0].numel() for call in exchanges.call_args_list),
-        "values_trained": sum(len(slab.values) for slab in trainee.updater.slabs),
+        "values_trained": sum(len(flat.values) for flat in trainee.updater.flats),
         "encoded": writes.call_count,
     }
 
 
 if __name__ == "__main__":
     orders = Path(sys.argv[1])
-    with mock.patch.object(World, "leave", lambda world: world.gather(None)):
+    with mock.patch.object(ProcessGroup, "leave", lambda group: group.gather(None)):
         seen = {
             name: observe(values, make_plan if name.startswith("planned") else unplanned)
             for name, values in json.loads(orders.read_text()).items()

@@ -10,14 +10,14 @@ from harness import assert_identical, assert_same_weights, metrics
 from run_helpers import SAMPLES, Forked, before_calls, needs_fork, raising
 from safetensors.torch import load_file
 
+from trainer.caching.tensor_cache import TensorCache
 from trainer.engine.trainee import Trainee
 from trainer.engine.vae import Vae
 from trainer.errors import Failure
 from trainer.optim.updater import Updater
-from trainer.run import pictures
-from trainer.run.cache import TensorCache
-from trainer.run.checkpoints import Checkpoint, Checkpoints
-from trainer.run.setbacks import Stopped
+from trainer.recovery import Stopped
+from trainer.sampling import pictures
+from trainer.store.checkpoints import Checkpoint, Checkpoints
 
 
 def both_signals():
@@ -94,7 +94,7 @@ def test_a_full_disk_gives_a_message_and_leaves_the_last_checkpoint_good(job, me
     status, said = Forked(job, before_calls(Checkpoints, "write", {2}, fill_the_disk)).wait()
     assert status == 1 and "The disk is full" in said and "Traceback" not in said
     assert [path.name for path in (job.output / "checkpoints").iterdir()] == ["step-1"]
-    with before_calls(Checkpoint, "restore", {1}, lambda: None):
+    with before_calls(Checkpoint, "tensors", {1}, lambda: None):
         assert_identical(job.run(), job.but("whole").run())
 
 
@@ -146,7 +146,7 @@ def test_non_finite_weights_are_never_the_result(job):
 
     def step(self, *args):
         rate = real(self, *args)
-        self.slabs[0].values[0] = math.inf
+        self.flats[0].values[0] = math.inf
         return rate
 
     with mock.patch.object(Updater, "step", step), pytest.raises(Failure, match="not finite"):

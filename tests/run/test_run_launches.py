@@ -13,8 +13,10 @@ from harness import ONE_OF_EACH, ROOT, assert_same_weights, metrics, photos, tra
 from PIL import Image
 from run_helpers import MIXED_BUCKETS, PRIOR, SAMPLES, Job, free_port
 
+from trainer.devices.launch import check_process_count
 from trainer.errors import BadInput
-from trainer.run.launch import check_process_count
+
+pytestmark = pytest.mark.slow
 
 CONFIGS = ROOT / "accelerate_configs"
 EVERYTHING = {
@@ -24,7 +26,7 @@ EVERYTHING = {
     "validation": {"hold_out": 1, "timesteps": 3, "every": 1},
     "optimizer": {"warmup_steps": 2},
 }
-LEVERS = {"micro_batch": 1, "checkpointing": "all", "streamed_blocks": "all", "precompute_modulation": True}
+SAVINGS = {"micro_batch": 1, "checkpointing": "all", "streamed_blocks": "all", "precompute_modulation": True}
 SHARDED = {"shard": True, "micro_batch": 1, "checkpointing": 2}
 
 
@@ -50,7 +52,7 @@ def finish(launcher, status=0):
 
 
 def assert_equals_one_process(job):
-    alone = job.but(f"{job.output.name}-alone", memory=dict.fromkeys(LEVERS | SHARDED, "auto"))
+    alone = job.but(f"{job.output.name}-alone", memory=dict.fromkeys(SAVINGS | SHARDED, "auto"))
     base = job.model if job.sections.get("method") == "full" else None
     assert_same_weights(trained_weights(job.output), alone.run(), base)
     for line, expected in zip(metrics(job.output), metrics(alone.output), strict=True):
@@ -70,7 +72,7 @@ def jobs(tiny, tmp_path_factory):
     uneven = replace(flux, images=mixed).but(data={"resolution": 32}, train={"batch_size": 3})
     looks = {key: EVERYTHING[key] for key in ("samples", "validation")}
     return {family: Job(tiny(family), plain, folder / family, EVERYTHING) for family in ONE_OF_EACH} | {
-        "uneven": uneven.but("uneven", memory=LEVERS),
+        "uneven": uneven.but("uneven", memory=SAVINGS),
         "one row": flux.but("one-row", optimizer={"name": "prodigy", "lr": 1.0, "eps": 1e-8}),
         "full": flux.but("full", method="full", train={"batch_size": 2}),
         "fsdp lora": uneven.but(
@@ -144,7 +146,7 @@ def test_two_launchers_train_as_two_machines_through_the_command(job):
 
 def test_a_launch_that_silently_starts_one_process_is_stopped(tmp_path):
     script = tmp_path / "start.py"
-    script.write_text("from trainer.run.launch import own_device\nown_device()")
+    script.write_text("from trainer.devices.launch import own_device\nown_device()")
     assert "asked for 2 processes, but accelerate started 1" in finish(
         launch("cpu.yaml", "--num_processes", 2, script), 1
     )

@@ -9,11 +9,11 @@ import torch
 from harness import assert_same_weights, metrics, trained_weights
 from run_helpers import SAMPLES, before_calls, forked_pair, needs_fork, raising
 
+from trainer.caching.tensor_cache import TensorCache
 from trainer.engine.trainee import Trainee
 from trainer.optim.updater import Updater
-from trainer.run import pictures
-from trainer.run.cache import TensorCache
-from trainer.run.setbacks import DamagedCache
+from trainer.recovery import DamagedCache
+from trainer.sampling import pictures
 
 pytestmark = needs_fork
 out_of_memory = raising(torch.OutOfMemoryError)
@@ -33,7 +33,7 @@ def job(job):
     ],
     ids=["memory in a pass", "memory in the update", "cache while sharded"],
 )
-def test_a_setback_in_one_process_is_recovered_from_by_both(job, owner, name, action, shard):
+def test_a_fault_in_one_process_is_recovered_from_by_both(job, owner, name, action, shard):
     faults = None, before_calls(owner, name, {2}, action)
     (first, said), (second, unsaid) = forked_pair(job.but(memory={"shard": shard}), faults)
     assert (first, second) == (0, 0), said + unsaid

@@ -15,13 +15,13 @@ from safetensors.torch import load_file
 from trainer.engine.trainee import Trainee
 from trainer.errors import BadInput, DoesNotFit
 from trainer.optim.updater import Updater
-from trainer.preflight.allowances import Need
-from trainer.preflight.planner import make_plan
-from trainer.preflight.usage import Usage
+from trainer.preflight.planning.allowances import Need
+from trainer.preflight.planning.planner import make_plan
+from trainer.preflight.trace.usage import Usage
+from trainer.recovery import Stopped
 from trainer.run.journal import Journal
+from trainer.run.loop import Loop
 from trainer.run.planning import smaller_plan
-from trainer.run.setbacks import Stopped
-from trainer.run.stepper import Stepper
 
 ctrl_c = partial(signal.raise_signal, signal.SIGINT)
 out_of_memory = raising(torch.OutOfMemoryError)
@@ -62,8 +62,8 @@ def test_a_run_resumes_under_other_memory_settings_in_another_place(job, tmp_pat
     job.but(train={"steps": 2}).run()
     job.output.rename(tmp_path / "moved")
     sources = [{"images": str(job.images.rename(tmp_path / "elsewhere"))}]
-    levers = {"micro_batch": 1, "checkpointing": "all", "streamed_blocks": "all", "precompute_modulation": True}
-    resumed = job.but("moved", memory=levers | {"cache_text": False}, data={"sources": sources}, samples=SAMPLES)
+    savings = {"micro_batch": 1, "checkpointing": "all", "streamed_blocks": "all", "precompute_modulation": True}
+    resumed = job.but("moved", memory=savings | {"cache_text": False}, data={"sources": sources}, samples=SAMPLES)
     assert_same_weights(resumed.run(), expected)
     assert resumed.checkpoints == [2, 4]
 
@@ -130,7 +130,7 @@ def test_the_real_planner_replans_leaner_and_the_summary_compares_peaks(job):
         plans.append(make_plan(work, target))
         return plans[-1]
 
-    with before_calls(Stepper, "take", {2}, out_of_memory):
+    with before_calls(Loop, "_step", {2}, out_of_memory):
         assert_same_weights(job.run(planner), job.but("whole").run())
     first, second = (plan.phases["train"].device_bytes for plan in plans)
     assert second < first

@@ -1,30 +1,43 @@
 """Jobs on models with random weights, for the benchmark and the GPU checks."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from trainer.families.base import Size
+from trainer.devices.backend import GIB
+from trainer.devices.cards import typical_card, usable_bytes
+from trainer.families.jobs import Job
+from trainer.families.parts.autoencoder import Size
 from trainer.models.model import Model
 from trainer.models.synthetic import known_family, pooled_model, random_model
-from trainer.preflight.cards import GIB, typical_card, usable_bytes
-from trainer.preflight.plan import Plan
-from trainer.preflight.planner import make_plan
-from trainer.preflight.target import Target
+from trainer.preflight.planning.plan import Plan
+from trainer.preflight.planning.planner import make_plan
+from trainer.preflight.planning.target import Target
 from trainer.preflight.workload import Workload
 from trainer.recipe.reader import build_recipe
 
+_LONG_RUN = 100_000
+
 
 @dataclass(frozen=True)
-class Case:
-    name: str
-    architecture: str
-    vram: float | None = None
-    """A card of this size is imitated. None uses all that is free."""
-    sections: dict[str, dict[str, Any] | str] = field(default_factory=dict)
+class Case(Job):
+    """A family's job, at full size or on a smaller model."""
+
     size: Size | None = None
-    ram: float | None = None
+
+    @classmethod
+    def of(cls, job: Job) -> "Case":
+        return cls(**vars(job))
+
+    def but(self, **sections: dict[str, Any]) -> "Case":
+        """Each keyword is merged into that section of its recipe."""
+        merged = {name: {**self.sections.get(name, {}), **values} for name, values in sections.items()}
+        return replace(self, sections={**self.sections, **merged})
+
+    def as_long_run(self) -> "Case":
+        """So that `auto` tries all that it would for the most patient user."""
+        return self.but(train={"steps": _LONG_RUN, "save_every": _LONG_RUN}, samples={"every": _LONG_RUN})
 
     def model(self, dtype: torch.dtype) -> Model:
         return pooled_model(known_family(self.architecture, self.size), dtype)
@@ -37,11 +50,12 @@ class Case:
         values["memory"] = {**values.get("memory", {}), **memory}
         family = known_family(self.architecture, self.size)
         work = Workload.of(build_recipe(values), random_model(family, stored_dtype(present)))
-        if budget is None and self.vram and not present.card.is_cpu:
+        is_a_card = not present.card.backend.shares_host_memory
+        if budget is None and self.vram and is_a_card:
             budget = usable_bytes(typical_card(self.vram), self.vram)
-        ram = int(self.ram * GIB) if self.ram and not present.card.is_cpu else present.ram
+        ram = int(self.ram * GIB) if self.ram and is_a_card else present.ram
         return make_plan(work, replace(present, budget=min(budget or present.budget, present.budget), ram=ram))
 
 
 def stored_dtype(present: Target) -> torch.dtype:
-    return torch.float32 if present.card.is_cpu else torch.bfloat16
+    return torch.float32 if present.card.backend.is_fastest_in_fp32 else torch.bfloat16

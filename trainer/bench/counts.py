@@ -7,10 +7,10 @@ from unittest.mock import patch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from trainer.bench.contenders import Step, our_step, stock_step
+from trainer.bench.contenders import Step, stock_step
 from trainer.bench.stock import StockSetting
-from trainer.preflight.plan import Plan
-from trainer.preflight.stage import Stage, weightless_model
+from trainer.preflight.planning.plan import Plan
+from trainer.preflight.trace.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -23,17 +23,19 @@ class Counts:
 
 
 def count_ours(plan: Plan) -> Counts:
-    eager = replace(plan, settings=plan.settings.but(compile=False, cuda_graphs=False))
-    stage = Stage(plan.work, eager.settings, cuda=not plan.target.card.is_cpu)
-    model = weightless_model(plan.work, stage.transport)
-    return _count(stage, our_step(eager, model, stage.transport, stage.tracer.tracing)[0])
+    stage = Stage(plan.work.shape, plan.target.card.backend)
+    training = stage.load(plan.work.for_tracing, plan.settings)
+    with stage.phase():
+        passes = training.passes(plan.work.passes(plan.settings.micro_batch))
+    return _count(stage, lambda: training.stepper.take(0, passes))
 
 
 def count_stock(plan: Plan, setting: StockSetting) -> Counts:
     """An NF4 base does not trace, so it is counted as unquantised, which flatters it."""
-    stage = Stage(plan.work, plan.settings, cuda=not plan.target.card.is_cpu)
-    model = weightless_model(plan.work, stage.transport)
-    return _count(stage, stock_step(plan, model, stage.transport, replace(setting, nf4=False), stage.tracer.tracing))
+    stage = Stage(plan.work.shape, plan.target.card.backend)
+    return _count(
+        stage, stock_step(plan, stage.model, stage.transport, replace(setting, nf4=False), stage.tracer.tracing)
+    )
 
 
 def least_flops(plan: Plan) -> float:
@@ -55,4 +57,4 @@ def _count(stage: Stage, step: Step) -> Counts:
         waits.clear()
         step()
     usage = stage.usage()
-    return Counts(usage.work.flops, usage.work.bytes_moved, int(usage.work.operators), len(waits), usage.tensor_bytes)
+    return Counts(usage.cost.flops, usage.cost.bytes_moved, int(usage.cost.operators), len(waits), usage.tensor_bytes)

@@ -1,69 +1,105 @@
-"""One benchmark case: our planned step against the stock loop's best setting, in the same memory."""
+"""One benchmark case: our step against the stock loop's best setting, plain and compiled, in the same memory."""
 
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from trainer.bench.cases import Case, stored_dtype
-from trainer.bench.contenders import Step, our_step, steps_per_window, stock_step
+from trainer.bench.contenders import Step, our_step, our_trial, steps_per_window, stock_step
 from trainer.bench.counts import count_ours, count_stock, least_flops
 from trainer.bench.stock import FASTEST_FIRST, StockSetting
+from trainer.devices.device import Device
+from trainer.engine.tuning import Path
 from trainer.errors import DoesNotFit
-from trainer.memory.transport import transport_for
-from trainer.preflight.allowances import allocator_budget
-from trainer.preflight.measure import AllocatorWatch
-from trainer.preflight.plan import Plan
-from trainer.preflight.target import Target
-from trainer.run.device import cap_allocator, release, synchronize
-from trainer.run.setbacks import as_setback
+from trainer.events import warn
+from trainer.preflight.planning.allowances import allocator_budget
+from trainer.preflight.planning.plan import Plan
+from trainer.preflight.planning.target import Target
+from trainer.preflight.planning.tuned_path import TUNED_KEYS
+from trainer.text import first_line
 
 _WARM_UP_STEPS = 2
-_MATRIX_SIDE = {"cuda": 8192, "cpu": 2048}
 
 
 def race(
-    case: Case, present: Target, device: torch.device, steps: int, share: float | None = None, with_counts: bool = True
+    case: Case,
+    present: Target,
+    device: Device,
+    steps: int,
+    share: float | None = None,
+    with_counts: bool = True,
+    compiling: bool = True,
 ) -> dict[str, Any]:
-    """With `share`, the budget is that much of what our own step needs with no checkpointing."""
-    plan = budgeted_plan(case, present, share)
-    model, transport = case.model(stored_dtype(present)), transport_for(device)
+    """Our side is what `auto` gives a long run, after its trial. Without `compiling`, no side is compiled.
+
+    With `share`, the budget is that much of what our own step needs with no checkpointing.
+    """
+    plan = budgeted_plan(case if compiling else case.but(memory={"compile": False}), present, share)
+    model, transport = case.model(stored_dtype(present)), device.transport()
     budget = allocator_budget(plan.target)
-    cap_allocator(device, budget, always=True)
-    setting, stock_peak = _best_stock_setting(lambda each: stock_step(plan, model, transport, each), device, budget)
-    our_peak = _peak(lambda: our_step(plan, model, transport)[0], device)
-    ours, window = our_step(plan, model, transport)
-    extra = _seconds(window, device) / steps_per_window(plan) if window else 0.0
-    if device.type == "cuda":
-        [our_seconds] = _medians([ours], device, steps)
-        del ours, window
-        release(device)
-        [stock_seconds] = _medians([stock_step(plan, model, transport, setting)], device, steps)
-        release(device)
-        [product_seconds] = _medians([_product(device, plan.settings.dtype)], device, steps)
-    else:  # step by step in turn, so that other load on the machine hits all alike
-        contenders = [ours, stock_step(plan, model, transport, setting), _product(device, plan.settings.dtype)]
-        our_seconds, stock_seconds, product_seconds = _medians(contenders, device, steps)
-    release(device)
+    device.cap(budget)
+    trial = our_trial(plan, model, device)
+    device.release()
+    plan = replace(plan, settings=plan.settings.but(**{key: getattr(trial.path, key) for key in TUNED_KEYS}))
+    stock = partial(stock_step, plan, model, transport)
+    builders: dict[str, Callable[[], Step]] = {"ours": lambda: our_step(plan, model, device, trial.path)[0]}
+    setting, stock_peak = _best_stock_setting(stock, device, budget, compiled=False)
+    builders["stock"] = partial(stock, setting)
     result: dict[str, Any] = {"ours": {"setting": _describe(plan)}, "stock": {"setting": str(setting)}}
-    result = counted(plan, setting) if with_counts else result
-    rate = 2 * _MATRIX_SIDE[device.type] ** 3 / product_seconds
-    for side, seconds, peak in (("ours", our_seconds + extra, our_peak), ("stock", stock_seconds, stock_peak)):
-        result[side] |= {"seconds": seconds, "peak_bytes": peak}
-        if with_counts:
-            result[side]["matmul_share"] = result[side]["flops"] / seconds / rate
-    ratio = stock_seconds / (our_seconds + extra)
-    return {"case": case.name, "device": present.card.name, "ratio": ratio, "matmul_flops_per_second": rate, **result}
+    if with_counts:
+        result = counted(plan, setting)
+    result["ours"]["peak_bytes"], result["stock"]["peak_bytes"] = _peak(builders["ours"], device), stock_peak
+    if compiling:
+        try:
+            setting, peak = _best_stock_setting(stock, device, budget, compiled=True)
+            builders["compiled"], result["compiled"] = (
+                partial(stock, setting),
+                {"setting": str(setting), "peak_bytes": peak},
+            )
+        except Exception as error:  # compilers fail in ways of their own
+            warn(f"The stock loop could not be timed with compiled blocks: {first_line(error)}")
+        device.release()
+    seconds = _timed(builders | {"product": lambda: _product(device, plan.settings.dtype)}, device, steps)
+    if plan.settings.precompute_modulation and (window := our_step(plan, model, device, Path())[1]):
+        seconds["ours"] += median_seconds([window], device, 1)[0] / steps_per_window(plan)
+        del window
+        device.release()
+    rate = 2 * _matrix_side(device) ** 3 / seconds["product"]
+    for side in builders:
+        result[side]["seconds"] = seconds[side]
+        if "flops" in result[side]:
+            result[side]["matmul_share"] = result[side]["flops"] / seconds[side] / rate
+    return {
+        "case": case.name,
+        "device": present.card.name,
+        "ratio": seconds["stock"] / seconds["ours"],
+        "ratio_to_compiled": seconds["compiled"] / seconds["ours"] if "compiled" in seconds else None,
+        "matmul_flops_per_second": rate,
+        "trial": trial.as_json(),
+        **result,
+    }
+
+
+def _timed(builders: dict[str, Callable[[], Step]], device: Device, steps: int) -> dict[str, float]:
+    """Where all fit at once, step by step in turn, so that other load on the machine hits all alike."""
+    rounds = [list(builders)] if device.backend.shares_host_memory else [[name] for name in builders]
+    seconds: dict[str, float] = {}
+    for names in rounds:
+        seconds |= zip(names, median_seconds([builders[name]() for name in names], device, steps), strict=True)
+        device.release()
+    return seconds
 
 
 def budgeted_plan(case: Case, present: Target, share: float | None) -> Plan:
     budget = None
     if share:
         budget = int(share * case.plan(present, checkpointing="none").phases["train"].device_bytes)
-    plan = case.plan(present, budget)
+    plan = case.as_long_run().plan(present, budget)
     if not plan.fits:
         raise DoesNotFit(f"{case.name} does not fit: {plan.shortfall}.")
     return plan
@@ -93,50 +129,55 @@ def count_only(case: Case, target: Target) -> dict[str, Any]:
 
 def _describe(plan: Plan) -> str:
     settings = plan.settings
-    levers = ("keep_attention", "precompute_modulation", "offload_activations", "compile", "cuda_graphs")
+    keys = ("keep_attention", "precompute_modulation", "offload_activations", *TUNED_KEYS)
     parts = [f"{min(settings.checkpointing, plan.blocks)} of {plan.blocks} checkpointed"]
-    parts += [f"{min(settings.streamed_blocks, plan.blocks)} streamed"] * bool(settings.streamed_blocks)
-    return ", ".join(parts + [lever for lever in levers if getattr(settings, lever)] + plan.lossy)
+    if settings.streamed_blocks:
+        parts.append(f"{min(settings.streamed_blocks, plan.blocks)} streamed")
+    return ", ".join(parts + [key for key in keys if getattr(settings, key)] + plan.lossy)
 
 
 def _best_stock_setting(
-    build: Callable[[StockSetting], Step], device: torch.device, budget: int
+    build: Callable[[StockSetting], Step], device: Device, budget: int, compiled: bool
 ) -> tuple[StockSetting, int]:
-    for setting in FASTEST_FIRST:
+    for setting in (replace(each, compiled=compiled) for each in FASTEST_FIRST):
         try:
-            if (peak := _peak(lambda: build(setting), device)) <= budget:  # noqa: B023
+            if (peak := _peak(partial(build, setting), device)) <= budget:
                 return setting, peak
         except RuntimeError as error:
-            if as_setback(error) is None:
+            if not device.is_out_of_memory(error):
                 raise
-        release(device)
+        device.release()
     raise DoesNotFit("No setting of the stock loop fits this budget.")
 
 
-def _peak(build: Callable[[], Step], device: torch.device) -> int:
-    with AllocatorWatch(device).watching() as watch:
+def _peak(build: Callable[[], Step], device: Device) -> int:
+    with device.watch_allocator() as watch:
         step = build()
+        step()  # compiles, and makes the optimizer's state
         with watch.phase("step"):
             step()
-            step()
         del step
-    release(device)
+    device.release()
     return watch.peaks["step"].tensor_bytes
 
 
-def _medians(contenders: list[Step], device: torch.device, steps: int) -> list[float]:
+def median_seconds(contenders: list[Step], device: Device, steps: int) -> list[float]:
     rounds = [[_seconds(step, device) for step in contenders] for _ in range(_WARM_UP_STEPS + steps)]
     return [statistics.median(times) for times in zip(*rounds[_WARM_UP_STEPS:], strict=True)]
 
 
-def _seconds(work: Step, device: torch.device) -> float:
-    synchronize(device)
+def _seconds(work: Step, device: Device) -> float:
+    device.synchronize()
     started = time.perf_counter()
     work()
-    synchronize(device)
+    device.synchronize()
     return time.perf_counter() - started
 
 
-def _product(device: torch.device, dtype: torch.dtype) -> Step:
-    matrix = torch.randn([_MATRIX_SIDE[device.type]] * 2, device=device, dtype=dtype)
+def _product(device: Device, dtype: torch.dtype) -> Step:
+    matrix = torch.randn([_matrix_side(device)] * 2, device=device.torch_device, dtype=dtype)
     return lambda: matrix @ matrix
+
+
+def _matrix_side(device: Device) -> int:
+    return 8192 if device.backend.queues_work else 2048

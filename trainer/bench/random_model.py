@@ -1,15 +1,15 @@
-"""Writes a full-size model with random weights: `python -m trainer.bench.random_model flux1-dev FOLDER`."""
+"""Writes a full-size model with random weights: `python -m trainer.bench.random_model ARCHITECTURE FOLDER`."""
 
 import argparse
 from pathlib import Path
 
-from trainer.families.dimensions import ARCHITECTURES
+from trainer.families.registry import architectures
 from trainer.models.saving import save_pipeline
 from trainer.models.synthetic import known_family, pooled_model
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("architecture", choices=ARCHITECTURES)
+    parser.add_argument("architecture", choices=architectures())
     parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
     if arguments.folder.exists():

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+from ruamel.yaml import YAML
 
 from trainer.bench.cases import Case
+from trainer.devices.backend import GIB
+from trainer.families.registry import families
 from trainer.files import write_text
-from trainer.preflight.cards import GIB
-from trainer.preflight.inquiry import Inquiry
-from trainer.preflight.plan import Plan
-from trainer.preflight.target import described_target
+from trainer.preflight.planning.plan import Plan
+from trainer.preflight.planning.target import described_target
+from trainer.preflight.request import Request
 from trainer.recipe.reader import read_recipe
 from trainer.recipe.schema import Memory
 
@@ -18,30 +20,20 @@ SIZES = (12, 24, 80)
 RAM = 32
 
 _PLAIN = {"precompute_modulation": False, "keep_attention": False, "streamed_blocks": 0}
-_FLUX_512: dict[str, Any] = {"data": {"resolution": 512}}
-# The job, our nearest to it, that one's `memory` keys, and what was published.
-_PUBLISHED: list[tuple[Case, dict[str, Any], str]] = [
-    (Case("SD 1.5 LoRA, 512 px, checkpointed", "sd15"), {"checkpointing": "all"}, "1.98 GiB (1)"),
-    (Case("The same, not checkpointed", "sd15"), {"checkpointing": "none"}, "2.87 GiB (1)"),
-    (Case("SDXL LoKr (ours: LoRA), 1024 px, checkpointed", "sdxl"), {"checkpointing": "all"}, "6.53 GiB (1)"),
-    (Case("The same, not checkpointed", "sdxl"), {"checkpointing": "none"}, "13.03 GiB (1)"),
-    (
-        Case("Flux LoRA, 1024 px, rank 4, fp8 base (ours: int8)", "flux1-dev", sections={"lora": {"rank": 4}}),
-        {"checkpointing": "all", "quantize": "int8"},
-        "fits 16 GB (2)",
-    ),
-    (
-        Case("Flux LoRA, 512 px, NF4 base", "flux1-dev", sections=_FLUX_512),
-        {"checkpointing": "all", "quantize": "nf4"},
-        "10.4 GB (3)",
-    ),
-    (Case("The same, bf16 base", "flux1-dev", sections=_FLUX_512), {"checkpointing": "all"}, "24.7 GB (3)"),
-]
+_PLAIN |= {"compile": False, "cuda_graphs": False}
+
+
+def stand_in_model(recipe: Path) -> list[str]:
+    """An override for a recipe that leaves `model` to its user: the stock one of the family that starts its name."""
+    if YAML(typ="safe").load(recipe)["model"]:
+        return []
+    [family] = (each for each in families() if recipe.stem.startswith(f"{each.name}_"))
+    return [f"model={next(iter(family.hub_ids))}"]
 
 
 def shipped_plans(recipe: Path) -> list[Plan]:
-    inquiry = Inquiry.of(read_recipe(recipe, images=Path("any pictures at all")))
-    return [inquiry.plan(vram=size, ram=RAM) for size in SIZES]
+    request = Request.of(read_recipe(recipe, stand_in_model(recipe), images=Path("any pictures at all")))
+    return [request.plan(vram=size, ram=RAM) for size in SIZES]
 
 
 def recipe_row(recipe: Path, plans: Sequence[Plan]) -> str:
@@ -53,8 +45,10 @@ def _cell(plan: Plan) -> str:
         return "does not fit"
     memory, peak = plan.memory, max(need.device_bytes for need in plan.phases.values())
     parts = [f"{peak / GIB:.1f} GiB"]
-    parts += [f"{memory.checkpointing} recomputed"] * bool(plan.settings.checkpointing)
-    parts += [f"{memory.streamed_blocks} streamed"] * bool(plan.settings.streamed_blocks)
+    if plan.settings.checkpointing:
+        parts.append(f"{memory.checkpointing} recomputed")
+    if plan.settings.streamed_blocks:
+        parts.append(f"{memory.streamed_blocks} streamed")
     return ", ".join(parts + [f"**lossy** `{key}`" for key in plan.lossy])
 
 
@@ -65,10 +59,10 @@ def _recipes_table() -> list[str]:
 
 def _published_table() -> list[str]:
     rows, target = [], described_target(Memory(card="H100", ram=128))
-    for case, memory, published in _PUBLISHED:
-        need = case.plan(target, **_PLAIN, **memory).phases["train"]
+    for job, published in (each for family in families() for each in family.jobs.published):
+        need = Case.of(job).plan(target, **_PLAIN).phases["train"]
         sizes = (f"{nbytes / GIB:.2f} GiB" for nbytes in (need.usage.tensor_bytes, need.device_bytes))
-        rows.append(_row(case.name, published, *sizes))
+        rows.append(_row(job.name, published, *sizes))
     return [*_head("Job", "Published", "Our traced tensors", "With allowances"), *rows]
 
 

@@ -1,51 +1,76 @@
 """The command table, and the one place where failures become exit statuses."""
 
-import errno
 import sys
 import traceback
+from typing import Annotated
 
 import typer
 
-from trainer.allocator import configure_allocator
+import trainer
 from trainer.cli.bench import bench
 from trainer.cli.check import check
+from trainer.cli.compare import compare
 from trainer.cli.demo import demo
 from trainer.cli.export import export
+from trainer.cli.import_config import import_config
 from trainer.cli.init import init
 from trainer.cli.preflight import preflight
 from trainer.cli.sample import sample
 from trainer.cli.script import script
+from trainer.cli.terminal import show, write
 from trainer.cli.train import train
+from trainer.devices.environment import configure_environment
 from trainer.errors import Failure
-from trainer.terminal import console, say
+from trainer.events import listening
+from trainer.files import is_disk_full
+from trainer.recovery import Stopped
 
 app = typer.Typer(
-    help="Train Flux and Stable Diffusion on your own pictures, planned to fit your GPU.",
+    help="Train diffusion models on your own pictures, planned to fit your GPU.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, preflight, init, sample, export, bench, check, demo):
+for command in (train, preflight, init, sample, compare, export, bench, check, demo):
     app.command()(command)
+app.command("import")(import_config)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(script)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fitbooth {trainer.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Typer takes the options that come before a command from this signature."""
+
+
 def main() -> None:
-    configure_allocator()
+    configure_environment()
     try:
-        app(prog_name="fitbooth")
+        with listening(show):
+            app(prog_name="fitbooth")
     except Exception as error:
-        console.quiet = False
         sys.exit(_explain(error))
 
 
 def _explain(error: Exception) -> int:
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        error = Failure("The disk is full.", "Free some space and run the same command. The last checkpoint is intact.")
+    if is_disk_full(error) and not isinstance(error, Failure):
+        error = Failure("The disk is full.", "Free some space and run the same command. What was saved is intact.")
     if not isinstance(error, Failure):
-        say("".join(traceback.format_exception(error)))
+        write("".join(traceback.format_exception(error)))
         return 1
-    say(f"Error: {error.cause}", "bold red")
+    if isinstance(error, Stopped):
+        write(error.cause, "bold")
+    else:
+        write(f"Error: {error.cause}", "bold red")
     if error.remedy:
-        say(error.remedy)
+        write(error.remedy)
     return error.status

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from pydantic import ValidationError
 
 from trainer.errors import BadInput
+from trainer.events import say
 from trainer.files import write_text
-from trainer.terminal import say
+from trainer.recipe.schema import Base
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or a shipped recipe's name.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=800.")]
@@ -40,6 +42,18 @@ def check_sizes(*sizes: float | None) -> None:
     for size in sizes:
         if size is not None and not 0 < size < 100_000:
             raise BadInput(f"{size:g} is not a memory size.", "Give it in GB, such as 24.")
+
+
+def base_keys(pairs: list[str]) -> dict[str, object]:
+    """From repeated --base options to keys of a recipe's `base`."""
+    keys = {key.removeprefix("base."): value or None for key, _, value in (pair.partition("=") for pair in pairs)}
+    try:
+        if all("=" in pair for pair in pairs):
+            return Base.model_validate(keys).model_dump(exclude_unset=True)
+        problem = "it takes KEY=VALUE"
+    except ValidationError as error:
+        problem = "; ".join(f"{item['loc'][0]}: {item['msg']}" for item in error.errors())
+    raise BadInput(f"--base is not understood ({problem}).", f"Its keys are {', '.join(Base.model_fields)}.")
 
 
 def write_new(path: Path, text: str) -> None:

@@ -10,14 +10,16 @@ import typer
 from rich.console import Console
 
 from trainer.cli.options import AsJson, Images, Overrides, Prompt, RecipeName, check_sizes, importing, write_new
+from trainer.cli.terminal import results
 from trainer.errors import BadInput
+from trainer.events import progress, say
 from trainer.recipe.reader import read_recipe
 from trainer.recipe.schema import Recipe
 from trainer.recipe.writer import recipe_text
-from trainer.terminal import console, printable, results, say
+from trainer.text import printable
 
 if TYPE_CHECKING:
-    from trainer.preflight.plan import Plan
+    from trainer.preflight.planning.plan import Plan
 
 
 def preflight(
@@ -67,32 +69,32 @@ def plan_and_show(
     quiet: bool = False,
 ) -> list["Plan"]:
     with importing():
-        from trainer.preflight.display import show_comparison, show_plan
-        from trainer.preflight.inquiry import Inquiry
+        from trainer.cli.plan_tables import show_comparison, show_plan
+        from trainer.preflight.request import Request
+        from trainer.store.beginning import as_begun
 
-    inquiry = Inquiry.of(recipe, gpus)
-    for line in inquiry.data_lines:
-        say(line) if quiet else results.print(printable(line), soft_wrap=True)
-    with console.status("Planning"):
-        plans = [inquiry.plan(name, size, ram) for name, size in cards]
-    if not quiet:
-        show_plan(plans[0], results) if len(plans) == 1 else show_comparison(plans, results)
+    recipe, begun = as_begun(recipe)
+    request = Request.of(recipe, gpus, begun)
+    for line in request.data_lines:
+        if quiet:
+            say(line)
+        else:
+            results.print(printable(line), soft_wrap=True)
+    with progress("Planning"):
+        plans = [request.plan(name, size, ram) for name, size in cards]
+    if not quiet and len(plans) == 1:
+        show_plan(plans[0], results)
+    elif not quiet:
+        show_comparison(plans, results)
     return plans
 
 
 def _measure(plan: "Plan", output: Console | None) -> dict[str, Any]:
-    from trainer.preflight.display import show_measurement
-    from trainer.preflight.measure import measure
-    from trainer.run.device import take
-    from trainer.run.launch import own_device
+    from trainer.cli.plan_tables import show_measurement
+    from trainer.preflight.measure import device_for, measure
 
-    device = own_device()
-    if plan.target.card.is_cpu:
-        device = type(device)("cpu")
-    elif device.type == "cpu":
-        raise BadInput(f"There is no GPU here to measure a plan for the {plan.target.card.name} on.", "Add --card cpu.")
-    take(device)
-    measurement = measure(plan, device)
+    device = device_for(plan)
+    peaks = measure(plan, device)
     if output:
-        show_measurement(plan, measurement, output)
-    return {"measured": {name: asdict(peak) for name, peak in measurement.peaks.items()}, "measured_on": device.type}
+        show_measurement(plan, peaks, output)
+    return {"measured": {name: asdict(peak) for name, peak in peaks.items()}, "measured_on": device.torch_device.type}

@@ -6,20 +6,23 @@ from typing import Annotated
 
 import typer
 
+from trainer.cli.import_config import SkipRefused
 from trainer.cli.options import write_new
-from trainer.terminal import say
+from trainer.events import say
 
 
 def script(
     context: typer.Context,
-    name: Annotated[str, typer.Argument(metavar="NAME.py", help="Such as train_dreambooth_lora_flux.py.")],
+    name: Annotated[str, typer.Argument(metavar="NAME.py", help="Such as train_dreambooth_lora.py.")],
     to_recipe: Annotated[Path | None, typer.Option(metavar="FILE", help="Only write the recipe.")] = None,
+    skip_refused: SkipRefused = False,
+    amend: Annotated[bool, typer.Option("--amend", help="Go on from the last checkpoint, with changes.")] = False,
 ) -> None:
-    """Run a diffusers DreamBooth command line: the script's name, then its own flags."""
+    """Run a command line of diffusers' or kohya's: the script's name, then its own flags."""
+    from trainer.importers import translate
     from trainer.recipe.writer import recipe_text
-    from trainer.scripts import translate
 
-    translation = translate(name, context.args, int(os.environ.get("WORLD_SIZE", "1")))
+    translation = translate(name, context.args, int(os.environ.get("WORLD_SIZE", "1")), skip_refused)
     if os.environ.get("RANK", "0") == "0":
         for note in translation.notes:
             say(f"Note: {note}")
@@ -30,4 +33,4 @@ def script(
 
         if translation.hub_token:
             os.environ["HF_TOKEN"] = translation.hub_token
-        start(translation.recipe)
+        start(translation.recipe, amend=amend)

@@ -27,12 +27,14 @@ class Bucket:
 
 
 def resolutions(data: Data) -> list[int]:
+    """The distinct sides in `data.resolution`, smallest first."""
     if data.resolution is None:
         raise ValueError("data.resolution must be resolved before the data is read")
     return sorted(set(data.resolution)) if isinstance(data.resolution, list) else [data.resolution]
 
 
 def square_bucket(side: int, multiple: int) -> Bucket:
+    """The largest square within `side` that the model takes."""
     if side < multiple:
         raise BadInput(f"A resolution of {side} is too small for this model.", f"Use at least {multiple}.")
     return Bucket(side - side % multiple, side - side % multiple)
@@ -55,9 +57,11 @@ def buckets_for(size: tuple[int, int], data: Data, multiple: int) -> list[Bucket
 @cache
 def _buckets(side: int, multiple: int, keep_shape: bool) -> tuple[Bucket, ...]:
     square = square_bucket(side, multiple)
+    if not keep_shape:
+        return (square,)
     buckets = [square]
     step = multiple * max(1, side // _STEPS_PER_SIDE // multiple)
-    for short in range(square.width - step, 0, -step) if keep_shape else ():
+    for short in range(square.width - step, 0, -step):
         long = min(side * side // short, WIDEST_ASPECT * short)
         long -= (long - short) % step
         if short * long >= _LEAST_AREA_SHARE * square.area:

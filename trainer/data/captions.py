@@ -1,5 +1,7 @@
-"""Caption text: read, cleaned, given its trigger, and shuffled."""
+"""Caption text: read, cleaned, given its trigger, and varied from one step to the next."""
 
+import ast
+import math
 import random
 import re
 import unicodedata
@@ -12,11 +14,19 @@ from trainer.recipe.schema import Data
 from trainer.seeds import derive_seed
 
 MAX_CAPTION_BYTES = 64 * 1024
-SUFFIXES = (".txt", ".caption")
-COLUMNS = ("text", "caption", "prompt")
+SUFFIXES = (".txt", ".caption", ".tags")
+COLUMNS = ("text", "caption", "prompt", "captions", "tags", "description")
+
+# ai-toolkit's two, and OneTrainer's.
+PLACEHOLDER = re.compile(r"\[(?:trigger|name)\]|<embedding>", re.IGNORECASE)
 
 # Byte-order marks, control characters, and the colour codes of a captioner's redirected output.
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\ufeff\u200b\ud800-\udfff]")
+# kohya's marks: `{red|blue}` is one of the two, tags outside `|||` stay in place, and `a;;;b` moves as one tag.
+_WILDCARD = re.compile(r"(?<!\{)\{([^{}]*\|[^{}]*)\}")
+_FIXED_TAGS_MARK = "|||"
+_JOINED_TAGS_MARK = re.compile(r" ?;;; ?")
+_WORDS_IN_A_SENTENCE = 5
 
 
 def clean(text: str) -> str:
@@ -24,52 +34,182 @@ def clean(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).split())
 
 
+def clean_lines(text: str, lines: str) -> str:
+    """`lines` is `data.caption_lines`. Only under `alternatives` can the result have several."""
+    if lines == "joined":
+        return clean(text)
+    filled = [line for line in map(clean, text.splitlines()) if line]
+    return "\n".join(filled[:1] if lines == "first" else filled)
+
+
+def alternatives(caption: str) -> list[str]:
+    """Each is a whole caption for the picture. Most captions are their only one."""
+    return caption.split("\n")
+
+
 def read_saved_text(path: Path, limit: int) -> str:
+    """Refuses what a word processor saved under a text file's name."""
     text = read_text(path, limit)
     if "\0" in text or text.startswith("{\\rtf"):
         raise BadInput(f"{path} is not plain text.", "Save it as plain text in UTF-8.")
     return text
 
 
-def read_caption(path: Path) -> str:
-    return clean(read_saved_text(path, MAX_CAPTION_BYTES))
+def read_caption(path: Path, lines: str = "joined") -> str:
+    return clean_lines(read_saved_text(path, MAX_CAPTION_BYTES), lines)
 
 
-def cell_caption(value: object) -> str:
-    """The caption in a cell of a table. Of a list of captions, the first."""
+def cell_caption(value: object, lines: str = "joined") -> str:
+    """The caption in a cell of a table, or "" for a missing value. Raises ValueError for what is not text.
+
+    A list of tags is joined. A list of whole sentences holds alternatives, of which `lines` asks for one or all.
+    """
+    if isinstance(value, str):
+        value = _written_list(value) or value
     if isinstance(value, list):
-        value = value[0] if value else None
-    if not isinstance(value, str | int | float | None):
-        raise ValueError("the caption is not text")
-    text = "" if value is None else str(value)
-    if len(text.encode(errors="replace")) > MAX_CAPTION_BYTES:
+        parts = [part for part in map(_cell_text, value) if part]
+        if parts and all(map(_is_a_sentence, parts)):
+            text = "\n".join(parts) if lines == "alternatives" else parts[0]
+        else:
+            text = ", ".join(parts)
+    elif isinstance(value, str):
+        text = clean_lines(value, lines)
+    else:
+        text = _cell_text(value)
+    if len(text.encode()) > MAX_CAPTION_BYTES:
         raise ValueError(f"the caption is larger than the limit of {MAX_CAPTION_BYTES:,} bytes")
-    return clean(text)
+    return text
 
 
-def find_column(columns: Iterable[str], wanted: Iterable[str]) -> str | None:
-    """The first of `wanted` that is there, whatever its letter case and spacing."""
-    by_name = {_plain(column): column for column in columns}
-    return next((by_name[_plain(name)] for name in wanted if _plain(name) in by_name), None)
+def find_columns(columns: Iterable[str], wanted: Iterable[str]) -> list[str]:
+    """Those of `wanted` that are there, in that order, whatever their letter case and spacing."""
+    by_name = {_column_key(column): column for column in columns}
+    return [by_name[key] for key in map(_column_key, wanted) if key in by_name]
+
+
+def trigger_of(data: Data) -> str | None:
+    """`data.trigger` as it appears in captions."""
+    return clean(data.trigger or "").rstrip(", ") or None
+
+
+def holds(caption: str, words: str) -> bool:
+    """Whether `words` are in the caption whole, and in the same letter case."""
+    return _whole_word(words).search(caption) is not None
+
+
+def fill_placeholders(caption: str, trigger: str | None) -> str:
+    """Puts the trigger where the caption has a placeholder for it. Without a trigger, takes the placeholder out."""
+    if not PLACEHOLDER.search(caption):
+        return caption
+    if trigger:
+        return PLACEHOLDER.sub(lambda _: trigger, caption)
+    return "\n".join(", ".join(split_tags(clean(line))) for line in alternatives(PLACEHOLDER.sub("", caption)))
 
 
 def with_trigger(caption: str, trigger: str | None) -> str:
-    trigger = clean(trigger or "").rstrip(", ")
-    if not trigger or _whole_word(trigger).search(caption):
+    """Puts the trigger first in each of the caption's alternatives that does not hold it already."""
+    return "\n".join(_led_by(trigger, line) for line in alternatives(caption))
+
+
+def _led_by(trigger: str | None, caption: str) -> str:
+    if not trigger or holds(caption, trigger):
         return caption
     return f"{trigger}, {caption}" if caption else trigger
 
 
+def split_tags(caption: str) -> list[str]:
+    return [tag.strip() for tag in caption.split(",") if tag.strip()]
+
+
+def varies(caption: str, data: Data) -> bool:
+    """Whether `variant` depends on its number."""
+    return data.shuffle_tags or data.tag_dropout > 0 or _WILDCARD.search(caption) is not None
+
+
+def variant(caption: str, data: Data, seed: int, number: int) -> str:
+    """What is trained when a caption's variant `number` is drawn: wildcards chosen, and tags shuffled or dropped."""
+    text = _choose_wildcards(caption, number)
+    if not data.shuffle_tags and not data.tag_dropout:
+        return plain(text)
+    first, free, last = _fixed_and_free_tags(text, data)
+    if data.shuffle_tags:
+        free = _shuffled(free, seed, text, number)
+    if data.tag_dropout:
+        chance = random.Random(derive_seed(seed, "tag dropout", text, number))
+        spared = split_tags(trigger_of(data) or "")
+        free = [tag for tag in free if chance.random() >= data.tag_dropout or any(holds(tag, word) for word in spared)]
+    return plain(", ".join(first + free + last))
+
+
+def plain(caption: str) -> str:
+    """The caption without kohya's marks: its first alternative and first choices, with the tags as written."""
+    text = _JOINED_TAGS_MARK.sub(", ", _choose_wildcards(alternatives(caption)[0], 0))
+    if _FIXED_TAGS_MARK in text:
+        return ", ".join(split_tags(text.replace(_FIXED_TAGS_MARK, ",")))
+    return text
+
+
 def tag_order(caption: str, data: Data, seed: int, order: int) -> str:
-    """The caption's shuffle number `order`."""
-    tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
-    trigger = clean(data.trigger or "").rstrip(", ")
-    leading = _whole_word(trigger).search(caption) if trigger else None
-    trigger_tags = trigger.count(",") + 1 if leading and "," not in caption[: leading.start()] else 0
-    kept = max(data.keep_tags, trigger_tags)
-    moving = tags[kept:]
-    random.Random(derive_seed(seed, "tags", caption, order)).shuffle(moving)
-    return ", ".join(tags[:kept] + moving)
+    """The caption's shuffle number `order`. A leading trigger and `data.keep_tags` tags stay in place."""
+    first, free = _leading_and_other_tags(caption, data)
+    return ", ".join(first + _shuffled(free, seed, caption, order))
+
+
+def _fixed_and_free_tags(caption: str, data: Data) -> tuple[list[str], list[str], list[str]]:
+    """Those that stay at the start, those that may move or be left out, and those that stay at the end."""
+    if _FIXED_TAGS_MARK not in caption:
+        return *_leading_and_other_tags(caption, data), []
+    first, _, rest = caption.partition(_FIXED_TAGS_MARK)
+    middle, _, last = rest.partition(_FIXED_TAGS_MARK)
+    return split_tags(first), split_tags(middle), split_tags(last)
+
+
+def _leading_and_other_tags(caption: str, data: Data) -> tuple[list[str], list[str]]:
+    tags, kept, trigger = split_tags(caption), data.keep_tags, trigger_of(data)
+    if trigger and (found := _whole_word(trigger).search(caption)) and "," not in caption[: found.start()]:
+        kept = max(kept, trigger.count(",") + 1)
+    return tags[:kept], tags[kept:]
+
+
+def _shuffled(tags: list[str], seed: int, caption: str, order: int) -> list[str]:
+    random.Random(derive_seed(seed, "tags", caption, order)).shuffle(tags)
+    return tags
+
+
+def _choose_wildcards(caption: str, number: int) -> str:
+    def choose(wildcard: re.Match[str]) -> str:
+        choices = wildcard[1].split("|")
+        # Each round of variants goes through all the choices. Later rounds pair them with other neighbours.
+        rounds, place = divmod(number, len(choices))
+        if rounds:
+            place += derive_seed("wildcard", wildcard.start(), rounds)
+        return choices[place % len(choices)]
+
+    text, count = _WILDCARD.subn(choose, caption)
+    return ", ".join(split_tags(clean(text))) if count else caption
+
+
+def _cell_text(value: object) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, bool) or not isinstance(value, str | int | float) or value in (math.inf, -math.inf):
+        raise ValueError("the caption is not text")
+    return clean(str(value))
+
+
+def _written_list(text: str) -> list[str] | None:
+    """pandas saves a list in a CSV cell as `['a', 'b']`."""
+    if len(text) > MAX_CAPTION_BYTES or not re.fullmatch(r"\[(['\"]).*['\"]\]", text.strip(), re.DOTALL):
+        return None
+    try:
+        value = ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError, TypeError, RecursionError):
+        return None
+    return value if isinstance(value, list) else None
+
+
+def _is_a_sentence(text: str) -> bool:
+    return len(text.split()) >= _WORDS_IN_A_SENTENCE or (" " in text and text.endswith("."))
 
 
 def _whole_word(word: str) -> re.Pattern[str]:
@@ -77,5 +217,5 @@ def _whole_word(word: str) -> re.Pattern[str]:
     return re.compile(rf"(?<!\w){re.escape(word)}(?!\w)", re.ASCII)
 
 
-def _plain(column: str) -> str:
+def _column_key(column: str) -> str:
     return re.sub(r"[\s_-]", "", clean(column)).casefold()

@@ -1,14 +1,22 @@
 """The data check: everything that a recipe trains on, proved readable before any model loads."""
 
 import math
-from dataclasses import dataclass, replace
+import posixpath
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from trainer.data import captions
+from trainer.data import captions, first_release
 from trainer.data.buckets import all_buckets, buckets_for
-from trainer.data.example import Entry, Example, Findings, Stored
-from trainer.data.inspection import Facts, inspect_all
-from trainer.data.sources import list_priors, list_sources, missing_sources
+from trainer.data.class_images import ClassImage, ClassImages, list_class_images
+from trainer.data.example import Entry, Example, Findings, Reference, Stored
+from trainer.data.inspection import Facts, Index
+from trainer.data.reading import FIRST_RULES, Reading, in_order, order_of
+from trainer.data.references import paths_of, with_references
+from trainer.data.sources import list_sources, missing_sources, report_photos_in_run_folders
+from trainer.data.subject import count_tags, find_triggers
 from trainer.data.summary import DataSummary, Picture, summarize
+from trainer.data.walk import some
 from trainer.errors import BadInput
 from trainer.recipe.schema import Data, Recipe
 from trainer.seeds import derive_seed, digest
@@ -20,6 +28,8 @@ MOST_PROBLEMS_SHOWN = 200
 
 _MASK_ASPECT_TOLERANCE = 0.02
 _MOST_NAMES_SHOWN = 20
+_MOST_PROMPTS_SAMPLED = 4
+_MOST_CAPTIONS_SAMPLED = 2
 
 
 @dataclass(frozen=True)
@@ -27,46 +37,115 @@ class Catalog:
     subjects: tuple[Example, ...]
     priors: tuple[Example, ...]
     held_out: tuple[Example, ...]
-    missing_priors: int
+    to_draw: tuple[ClassImage, ...]
+    """The class images that are not there yet. Once they are, the catalog must be read again."""
     summary: DataSummary
+    reading: Reading = field(default_factory=Reading)
+    """For a run to store, and to hand back to `read_catalog` when it resumes."""
+    triggers: tuple[str, ...] = ()
+    """The words that call up the subject, one for each that there is. Most of its trained captions hold them."""
+    tag_frequency: dict[str, int] = field(default_factory=dict)
+    """How many of the subject's pictures are trained with each comma-separated part of a caption, most first."""
+    sample_prompts: tuple[str, ...] = ()
+    """What to draw if the recipe does not say: the prompts that are trained, or else the shortest captions."""
+    sample_references: tuple[Path, ...] = ()
+    """In edit training, the references of the pair whose caption is the sample prompt."""
+    remember: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
+    """Keeps what was learned of each file in the cache folder, for a caller that could not yet write there."""
+    own_priors: str = ""
+    """A digest of the class images that the user supplied."""
+    class_folders: tuple[Path, ...] = ()
+    """The regularisation folders that lie inside the sources."""
+
+    @property
+    def missing_priors(self) -> int:
+        return len(self.to_draw)
+
+    @property
+    def class_count(self) -> int:
+        """How many class images there are once all are drawn."""
+        return self.summary.class_pictures + len(self.to_draw)
 
     def fingerprints(self) -> dict[str, str]:
         """Each changes with its pictures' content, captions, repeats, buckets or order, and with nothing else."""
         parts = {"subjects": self.subjects, "priors": self.priors, "held_out": self.held_out}
-        return {
-            name: digest([(e.digest, e.caption, e.repeats, e.bucket.width, e.bucket.height) for e in examples])
-            for name, examples in parts.items()
-        }
+        return {name: digest([example.key for example in examples]) for name, examples in parts.items()}
 
 
-def read_catalog(recipe: Recipe, multiple: int, remember: bool = True) -> Catalog:
-    """With `remember`, what was learned of each file is kept in the cache folder for the next run."""
-    data, findings = recipe.data, Findings()
+def read_catalog(
+    recipe: Recipe, multiple: int, remember: bool = True, drawn_by: str | None = None, begun: Reading | None = None
+) -> Catalog:
+    """Reads and checks the recipe's pictures, for a model whose sizes are multiples of `multiple`.
+
+    With `remember`, what was learned of each file is kept in the cache folder for the next run. `drawn_by` says which
+    class images drawn before can be used again. `begun` is the `reading` of the run that this one resumes.
+    """
+    data, findings, reading = recipe.data, Findings(), begun or Reading()
     all_buckets(data, multiple)  # Refuses too small a resolution before the long part.
-    listed = [
-        list_sources(recipe, data.sources, findings),
-        list_priors(recipe, findings),
-        list_sources(recipe, recipe.validation.sources if recipe.validation else [], findings),
-    ]
-    stored = (item for entries in listed for entry in entries for item in (entry.picture, entry.mask) if item)
-    facts = inspect_all(stored, recipe.cache_folder, remember)
-    subjects, priors, held_out = (
-        _pictures(entries, facts, data, multiple, trigger, findings)
-        for entries, trigger in zip(listed, [data.trigger, None, data.trigger], strict=True)
-    )
+    subject_entries, classes, held_out_entries = _list_entries(recipe, drawn_by, begun, findings)
+    index = Index(recipe.cache_folder)
+    entries = subject_entries + classes.own + classes.drawn + held_out_entries
+    facts = index.inspect(stored for entry in entries for stored in _files_of(entry))
+    trigger = captions.trigger_of(data)
+    subjects = _pictures(subject_entries, facts, data, multiple, trigger, findings)
+    own_priors = _pictures(classes.own, facts, data, multiple, None, findings)
+    priors = own_priors + _pictures(classes.drawn, facts, data, multiple, None, findings)
+    held_out = _pictures(held_out_entries, facts, data, multiple, trigger, findings)
     _raise_problems(findings.problems)
     subjects, taken = _hold_out(subjects, recipe)
     held_out += taken
     if (rows := sum(example.repeats for example in _examples(subjects))) > MAX_EPOCH_ROWS:
-        raise BadInput(f"An epoch would have {rows:,} rows; the limit is {MAX_EPOCH_ROWS:,}.", "Lower `repeats`.")
-    missing = recipe.prior.count - len(priors) if recipe.prior else 0
+        raise BadInput(f"An epoch would have {rows:,} images; the limit is {MAX_EPOCH_ROWS:,}.", "Lower `repeats`.")
+    if remember:
+        index.save()
+
+    def as_trained(caption: str) -> str:
+        return caption if reading.rules == FIRST_RULES else captions.plain(caption)
+
+    groups = _caption_groups(subjects, [as_trained(picture.caption) for picture in subjects])
+    _note_unused_prompts(groups, subjects, findings)
+    subject_examples = in_order(_examples(subjects), reading.subjects)
+    prior_examples = in_order(_examples(priors), reading.priors)
+    prompts = _sample_prompts(groups, trigger)
+    references: tuple[Path, ...] = ()
+    # A pair that is not trained on shows best whether the edit was learned.
+    if pair := next((each for each in _examples(held_out + subjects) if each.references), None):
+        prompts, references = (as_trained(pair.caption),), paths_of(pair.references)
     return Catalog(
-        subjects=_examples(subjects),
-        priors=_examples(priors),
-        held_out=tuple(replace(example, repeats=1) for example in _examples(held_out)),
-        missing_priors=missing,
-        summary=summarize(subjects, priors, held_out, missing, data.masked_loss, findings),
+        subjects=subject_examples,
+        priors=prior_examples,
+        held_out=tuple(replace(each, repeats=1, caption=as_trained(each.caption)) for each in _examples(held_out)),
+        to_draw=tuple(classes.to_draw),
+        summary=summarize(subjects, priors, held_out, classes.to_draw, data.masked_loss, findings),
+        reading=Reading(reading.rules, order_of(subject_examples), order_of(prior_examples)),
+        triggers=find_triggers(groups, trigger),
+        tag_frequency=count_tags(caption for _, texts in groups for caption in texts),
+        remember=index.save,
+        sample_prompts=prompts,
+        sample_references=references,
+        class_folders=tuple(findings.class_folders),
+        own_priors=digest(sorted(example.key for example in _examples(own_priors))),
     )
+
+
+def _list_entries(
+    recipe: Recipe, drawn_by: str | None, begun: Reading | None, findings: Findings
+) -> tuple[list[Entry], ClassImages, list[Entry]]:
+    """The subject's pictures, the class images and the validation pictures."""
+    if begun and begun.rules == FIRST_RULES:
+        findings.notes.append(
+            "Version 0.1.0 began this run, so it goes on with the captions, repeats and class images that it had. "
+            "A new output_dir gets today's rules."
+        )
+        return (
+            first_release.list_sources(recipe, recipe.data.sources, findings),
+            first_release.list_class_images(recipe, findings),
+            first_release.list_sources(recipe, recipe.validation_sources, findings),
+        )
+    report_photos_in_run_folders(recipe, begun is not None, findings)
+    subjects = list_sources(recipe, recipe.data.sources, findings)
+    classes = list_class_images(recipe, subjects, drawn_by, findings) if subjects else ClassImages()
+    return subjects, classes, list_sources(recipe, recipe.validation_sources, findings)
 
 
 def _pictures(
@@ -79,10 +158,12 @@ def _pictures(
 ) -> list[Picture]:
     pictures, uncaptioned = [], []
     for entry in entries:
-        caption = captions.with_trigger(entry.caption or captions.clean(entry.prompt or ""), trigger)
+        prompt = captions.clean(entry.prompt or "")
+        caption = captions.with_trigger(entry.caption or prompt, trigger)
         if not caption or (entry.caption is None and entry.prompt is None):
             uncaptioned.append(entry.name)
-        found, mask = facts[entry.picture], facts[entry.mask] if entry.mask else None
+        found = facts[entry.picture]
+        mask = facts[entry.mask] if entry.mask else None
         if isinstance(found, str):
             findings.problems.append(f"{entry.name} {found}.")
             continue
@@ -94,14 +175,34 @@ def _pictures(
             Example(entry.name, content, caption, size, bucket, entry.repeats, entry.picture, entry.mask)
             for bucket in buckets_for(size, data, multiple)
         )
-        pictures.append(Picture(examples, found.digest, entry.caption is not None, bool(mask or found.transparent)))
+        if entry.references:
+            examples = with_references(examples, _readable(entry.references, facts, findings), data, multiple)
+        has_mask = bool(mask or found.transparent)
+        pictures.append(Picture(examples, found.digest, entry.caption is not None, has_mask, prompt or None))
     if uncaptioned:
-        more = f" and {len(uncaptioned) - _MOST_NAMES_SHOWN:,} more" * (len(uncaptioned) > _MOST_NAMES_SHOWN)
         findings.problems.append(
-            f"No caption and no prompt for {', '.join(uncaptioned[:_MOST_NAMES_SHOWN])}{more}. "
-            "Put NAME.txt beside each picture, or give the source a `prompt` (--prompt)."
+            f"No caption and no prompt for {some(uncaptioned, most=_MOST_NAMES_SHOWN)}. Put NAME.txt beside each "
+            'picture, or give the source a `prompt`, as in --prompt "a photo of sks person".'
         )
     return pictures
+
+
+def _files_of(entry: Entry) -> list[Stored]:
+    files = [entry.picture, *(reference.picture for reference in entry.references)]
+    return [*files, entry.mask] if entry.mask else files
+
+
+def _readable(
+    references: Sequence[Reference], facts: dict[Stored, Facts | str], findings: Findings
+) -> list[tuple[Reference, Facts]]:
+    readable = []
+    for reference in references:
+        found = facts[reference.picture]
+        if isinstance(found, str):
+            findings.problems.append(f"{reference.name} {found}.")
+        else:
+            readable.append((reference, found))
+    return readable
 
 
 def _mask_problem(picture: Facts, mask: Facts | str) -> str | None:
@@ -109,7 +210,9 @@ def _mask_problem(picture: Facts, mask: Facts | str) -> str | None:
         return mask
     if abs(math.log(mask.width * picture.height / (mask.height * picture.width))) > _MASK_ASPECT_TOLERANCE:
         return f"is {mask.width}x{mask.height}, another shape than the picture's {picture.width}x{picture.height}"
-    return "is all black, so nothing would be learned. Paint the subject white" if mask.black else None
+    if mask.black:
+        return "is all black, so nothing would be learned. Paint the subject white"
+    return None
 
 
 def _hold_out(subjects: list[Picture], recipe: Recipe) -> tuple[list[Picture], list[Picture]]:
@@ -128,14 +231,51 @@ def _hold_out(subjects: list[Picture], recipe: Recipe) -> tuple[list[Picture], l
     return [picture for picture in subjects if picture.content not in taken], list(taken.values())
 
 
-def _examples(pictures: list[Picture]) -> tuple[Example, ...]:
+CaptionGroups = list[tuple[str | None, list[str]]]
+
+
+def _caption_groups(subjects: list[Picture], trained: list[str]) -> CaptionGroups:
+    """Each folder's prompt and trained captions. A folder may show a subject of its own."""
+    groups: dict[tuple[str, str | None], list[str]] = {}
+    for picture, caption in zip(subjects, trained, strict=True):
+        groups.setdefault((posixpath.dirname(picture.name), picture.prompt), []).append(caption)
+    return [(prompt, texts) for (_, prompt), texts in groups.items()]
+
+
+def _is_trained(prompt: str, groups: CaptionGroups) -> bool:
+    words = captions.plain(prompt)
+    return any(captions.holds(caption, words) for own, texts in groups if own == prompt for caption in texts)
+
+
+def _note_unused_prompts(groups: CaptionGroups, subjects: list[Picture], findings: Findings) -> None:
+    used = {picture.prompt for picture in subjects if not picture.has_caption}
+    for prompt in dict.fromkeys(prompt for prompt, _ in groups if prompt and prompt not in used):
+        if not _is_trained(prompt, groups):
+            findings.notes.append(
+                f"The prompt `{prompt}` is not trained, because its pictures all have captions. "
+                "data.trigger puts words into every caption."
+            )
+
+
+def _sample_prompts(groups: CaptionGroups, trigger: str | None) -> tuple[str, ...]:
+    prompts = dict.fromkeys(prompt for prompt, _ in groups if prompt)
+    if trained := [captions.plain(prompt) for prompt in prompts if _is_trained(prompt, groups)]:
+        return tuple(captions.with_trigger(prompt, trigger) for prompt in trained[:_MOST_PROMPTS_SAMPLED])
+    # By length, and not by file name, so that renaming a picture changes no sample. Short ones are never cut.
+    texts = sorted({caption for _, texts in groups for caption in texts}, key=lambda text: (len(text), text))
+    return tuple(texts[:_MOST_CAPTIONS_SAMPLED])
+
+
+def _examples(pictures: Sequence[Picture]) -> tuple[Example, ...]:
     return tuple(example for picture in pictures for example in picture.examples)
 
 
 def _raise_problems(problems: list[str]) -> None:
     problems = list(dict.fromkeys(problems))
-    if problems:
-        lines = problems[:MOST_PROBLEMS_SHOWN]
-        lines += [f"... and {len(problems) - len(lines):,} more."] * (len(problems) > len(lines))
-        count = "a problem" if len(problems) == 1 else f"{len(problems):,} problems"
-        raise BadInput("\n  ".join([f"The data has {count}:", *lines]), "Correct that and run again.")
+    if not problems:
+        return
+    lines = problems[:MOST_PROBLEMS_SHOWN]
+    if len(problems) > len(lines):
+        lines.append(f"... and {len(problems) - len(lines):,} more.")
+    count = "a problem" if len(problems) == 1 else f"{len(problems):,} problems"
+    raise BadInput("\n  ".join([f"The data has {count}:", *lines]), "Correct that and run again.")

@@ -1,7 +1,8 @@
 """A picture on its way from a source to a training example."""
 
 from dataclasses import dataclass, field
-from typing import BinaryIO, Protocol
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Protocol
 
 from trainer.data.buckets import Bucket
 
@@ -15,6 +16,13 @@ class Stored(Protocol):
         """Where it is, and a stamp that changes with its content. Reads none of that content."""
 
 
+class Reference(NamedTuple):
+    """A picture that an edit model is shown, beside the one that it learns to draw."""
+
+    name: str
+    picture: Stored
+
+
 @dataclass(frozen=True, slots=True)
 class Entry:
     """A picture as its source lists it, not yet decoded. `caption` is None when it has none of its own."""
@@ -25,6 +33,7 @@ class Entry:
     caption: str | None
     prompt: str | None
     repeats: int
+    references: tuple[Reference, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +48,13 @@ class Example:
     repeats: int
     picture: Stored = field(compare=False, repr=False)
     mask: Stored | None = field(default=None, compare=False, repr=False)
+    references: tuple["Example", ...] = ()
+    """Each is framed and encoded as an example is. `digest` covers them."""
+
+    @property
+    def key(self) -> tuple[str, str, int, int, int]:
+        """All that decides what is learned from it."""
+        return self.digest, self.caption, self.repeats, self.bucket.width, self.bucket.height
 
 
 @dataclass
@@ -48,3 +64,5 @@ class Findings:
     problems: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    class_folders: list[Path] = field(default_factory=list)
+    """Regularisation folders met inside a source."""

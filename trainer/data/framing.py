@@ -45,12 +45,14 @@ def crop_offset(example: Example, flip: bool = False, crop: Crop = None) -> tupl
 
 
 def covering_size(example: Example) -> tuple[int, int]:
+    """The least size, in the picture's own shape, that covers its bucket."""
     (width, height), bucket = example.size, example.bucket
     scale = max(bucket.width / width, bucket.height / height)
     return round(width * scale), round(height * scale)
 
 
 def mask_weights(mask: Decoded) -> Image.Image:
+    """The mask in shades of grey, in which transparent is black."""
     return mask.over((0, 0, 0)).convert("L")
 
 
@@ -71,5 +73,5 @@ def _decode(stored: Stored, example: Example) -> Decoded:
     try:
         return decode(stored, min(covering_size(example)))
     except Unreadable as error:
-        remedy = "It changed after the data check. Put it back and run again."
-        raise BadInput(f"{example.name}{' has a mask that' * (stored is example.mask)} {error}.", remedy) from None
+        name = f"The mask of {example.name}" if stored is example.mask else example.name
+        raise BadInput(f"{name} {error}.", "It changed after the data check. Put it back and run again.") from None

@@ -12,12 +12,15 @@ from typing import NamedTuple
 from trainer.data.example import Stored
 from trainer.data.framing import mask_weights
 from trainer.data.pictures import Unreadable, decode
+from trainer.errors import BadInput
+from trainer.events import progress
 from trainer.files import appearing_whole
-from trainer.terminal import progress
 
-INDEX_NAME = "pictures.json"
+# A name that no file of the user's has: the cache folder may be any folder of theirs.
+INDEX_NAME = ".fitbooth-pictures.json"
 INDEX_VERSION = 1
 
+_FIRST_INDEX_NAME = "pictures.json"
 _CHECKED_SIDE = 64
 _MOST_THREADS = 16
 
@@ -30,37 +33,56 @@ class Facts(NamedTuple):
     black: bool
 
 
-def inspect_all(pictures: Iterable[Stored], folder: Path, remember: bool) -> dict[Stored, Facts | str]:
-    """Each picture's facts, or what is wrong with it."""
-    index = _read_index(folder / INDEX_NAME)
-    results: dict[Stored, Facts | str] = {}
-    new: list[tuple[Stored, str, str]] = []
-    for stored in dict.fromkeys(pictures):
+class Index:
+    """What is known of the pictures' files, by their place and a stamp that changes with their content."""
+
+    def __init__(self, cache_folder: Path) -> None:
+        self._folder = cache_folder
+        self._known = _read_index(cache_folder / INDEX_NAME) or _read_index(cache_folder / _FIRST_INDEX_NAME)
+        self._has_news = False
+
+    def inspect(self, pictures: Iterable[Stored]) -> dict[Stored, Facts | str]:
+        """Each picture's facts, or what is wrong with it. Only what is not known yet is decoded."""
+        results: dict[Stored, Facts | str] = {}
+        new: list[tuple[Stored, str, str]] = []
+        for stored in dict.fromkeys(pictures):
+            try:
+                place, stamp = stored.identity()
+            except OSError as error:
+                results[stored] = f"cannot be read: {error.strerror}"
+                continue
+            if place in self._known and self._known[place][0] == stamp:
+                results[stored] = self._known[place][1]
+            else:
+                new.append((stored, place, stamp))
+        threads = min(_MOST_THREADS, os.cpu_count() or 1)
+        waiting: deque[tuple[Stored, str, str, Future[Facts | str]]] = deque()
+        with progress("Checking pictures", len(new)) as advance, ThreadPoolExecutor(threads) as pool:
+            for number, (stored, place, stamp) in enumerate(new, 1):
+                waiting.append((stored, place, stamp, pool.submit(_inspect, stored)))
+                # A short queue keeps memory flat and lets Ctrl-C through at once.
+                while len(waiting) > 2 * threads or (waiting and number == len(new)):
+                    stored, place, stamp, future = waiting.popleft()
+                    results[stored] = facts = future.result()
+                    if isinstance(facts, Facts):
+                        self._known[place], self._has_news = (stamp, facts), True
+                    advance()
+        return results
+
+    def save(self) -> None:
+        """Writes the index into the cache folder, if anything was learned."""
+        if not self._has_news:
+            return
         try:
-            place, stamp = stored.identity()
-        except OSError as error:
-            results[stored] = f"cannot be read: {error.strerror}"
-            continue
-        if place in index and index[place][0] == stamp:
-            results[stored] = index[place][1]
-        else:
-            new.append((stored, place, stamp))
-    threads = min(_MOST_THREADS, os.cpu_count() or 1)
-    waiting: deque[tuple[Stored, str, str, Future[Facts | str]]] = deque()
-    with progress("Checking pictures", len(new)) as advance, ThreadPoolExecutor(threads) as pool:
-        for number, (stored, place, stamp) in enumerate(new, 1):
-            waiting.append((stored, place, stamp, pool.submit(_inspect, stored)))
-            # A short queue keeps memory flat and lets Ctrl-C through at once.
-            while len(waiting) > (2 * threads if number < len(new) else 0):
-                stored, place, stamp, future = waiting.popleft()
-                results[stored] = facts = future.result()
-                if isinstance(facts, Facts):
-                    index[place] = stamp, facts
-                advance()
-    if remember and any(isinstance(results[stored], Facts) for stored, _, _ in new):
-        with appearing_whole(folder / INDEX_NAME, durable=False) as partial, partial.open("w") as file:
-            json.dump({"version": INDEX_VERSION, "pictures": index}, file)
-    return results
+            with appearing_whole(self._folder / INDEX_NAME, durable=False) as partial, partial.open("w") as file:
+                json.dump({"version": INDEX_VERSION, "pictures": self._known}, file)
+            self._has_news = False
+        except (FileExistsError, NotADirectoryError):
+            raise BadInput(f"{self._folder} is not a folder.", "Name a folder in cache_dir.") from None
+        except PermissionError as error:
+            raise BadInput(
+                f"{self._folder} cannot be written: {error.strerror}.", "Choose another cache_dir."
+            ) from None
 
 
 def _inspect(stored: Stored) -> Facts | str:
@@ -70,6 +92,8 @@ def _inspect(stored: Stored) -> Facts | str:
             digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
     except Unreadable as error:
         return str(error)
+    if picture.is_whitened:
+        digest += " whitened"  # Caches go by the digest, and may hold this mask as it was stored.
     transparent = picture.alpha is not None and picture.alpha.getextrema() != (255, 255)
     return Facts(digest, *picture.size, transparent, black=mask_weights(picture).getbbox() is None)
 
@@ -81,5 +105,5 @@ def _read_index(path: Path) -> dict[str, tuple[str, Facts]]:
         if saved["version"] != INDEX_VERSION:
             return {}
         return {place: (stamp, Facts(*facts)) for place, (stamp, facts) in saved["pictures"].items()}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return {}

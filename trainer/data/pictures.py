@@ -20,6 +20,8 @@ SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".hif", ".tif", ".tiff", ".bmp"}
     | {".gif"}
 )
+# The text that marks a PNG as drawn by this program.
+PNG_KEY = "fitbooth"
 
 # Pillow's own limit refuses a phone's 200 megapixels. MAX_PIXELS replaces it.
 Image.MAX_IMAGE_PIXELS = None
@@ -28,6 +30,9 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 # A quick shrink by a whole factor stops at this many times the size needed, where it leaves no visible trace.
 _SHRINK_MARGIN = 3
+# A mask that is nowhere brighter than this holds class numbers, not shades.
+_LARGEST_LABEL = 31
+_MOST_FLAT_SHADES = 4
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -55,6 +60,15 @@ class StoredFile:
         return self.path, f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 
+@dataclass(frozen=True, slots=True)
+class StoredMask(StoredFile):
+    """A file that is decoded as a mask: where it marks the subject with a label or a colour, that is white."""
+
+    def identity(self) -> tuple[str, str]:
+        place, stamp = StoredFile.identity(self)
+        return f"{place}#mask", stamp
+
+
 @dataclass(frozen=True)
 class Decoded:
     """`colours` and `alpha` may be shrunk; `size` is the whole picture's."""
@@ -62,8 +76,10 @@ class Decoded:
     colours: Image.Image
     alpha: Image.Image | None
     size: tuple[int, int]
+    is_whitened: bool = False
 
     def over(self, background: tuple[int, ...]) -> Image.Image:
+        """The colours, with `background` behind what is transparent."""
         if self.alpha is None:
             return self.colours
         return Image.composite(self.colours, Image.new("RGB", self.colours.size, background), self.alpha)
@@ -78,7 +94,7 @@ def decode(stored: Stored, short_side: int) -> Decoded:
                     f"is {image.width}x{image.height}, past the limit of {MAX_PIXELS // 10**6} megapixels. Shrink it"
                 )
             with _budget.holding(image.width * image.height):
-                return _decoded(image, short_side * _SHRINK_MARGIN)
+                return _decoded(image, short_side * _SHRINK_MARGIN, isinstance(stored, StoredMask))
     except (Unreadable, MemoryError):
         raise
     except UnidentifiedImageError:
@@ -87,6 +103,15 @@ def decode(stored: Stored, short_side: int) -> Decoded:
         if isinstance(error, OSError) and error.strerror:
             raise Unreadable(f"cannot be read: {error.strerror}") from None
         raise Unreadable(f"is damaged ({str(error).strip()}). Copy it again or remove it") from None
+
+
+def was_drawn_here(path: str) -> bool:
+    """Whether a file is a sample or a class image of ours, by the mark in its header."""
+    try:
+        with Image.open(path, formats=["PNG"]) as image:
+            return PNG_KEY in image.info
+    except (OSError, ValueError, SyntaxError):
+        return False
 
 
 def _opened(file: BinaryIO) -> Image.Image:
@@ -109,20 +134,46 @@ def _register_heif() -> None:
     pillow_heif.register_heif_opener(thumbnails=False)
 
 
-def _decoded(image: Image.Image, short_side: int) -> Decoded:
+def _decoded(image: Image.Image, short_side: int, is_mask: bool) -> Decoded:
     stored_size = image.size
-    drafted = image.format in ("JPEG", "MPO") and image.draft(None, (short_side, short_side))
+    # Whether a mask is whitened must not depend on the size that it is decoded at.
+    whitened = _whitened(image) if is_mask else None
+    drafted = image.format in ("JPEG", "MPO") and not is_mask and image.draft(None, (short_side, short_side))
     image.load()
     width, height = stored_size if drafted else image.size
     profile = image.info.get("icc_profile")
     orientation = _orientation(image)
-    image = _eight_bit(image)
+    image = whitened or _eight_bit(image)
     if orientation in _UPRIGHT:
         image = image.transpose(_UPRIGHT[orientation])
     image = image.reduce(max(1, min(image.size) // short_side))
     alpha = image.getchannel("A") if image.mode in ("RGBA", "LA") else None
     colours = _srgb(image.convert(image.mode[:-1]) if alpha else image, profile)
-    return Decoded(colours, alpha, (height, width) if orientation in (5, 6, 7, 8) else (width, height))
+    if orientation in (5, 6, 7, 8):
+        width, height = height, width
+    return Decoded(colours, alpha, (width, height), whitened is not None)
+
+
+def _whitened(mask: Image.Image) -> Image.Image | None:
+    """A mask of labels (0 and 1) or of colours on black, with those as white. None for one that is in shades."""
+    if mask.mode in ("1", "F"):
+        return None
+    if mask.mode == "L" or mask.mode.startswith("I"):
+        values = np.asarray(mask)
+        if mask.mode != "L" and _LARGEST_LABEL < values.max() <= 255:  # Eight bits' worth of shades in a deeper file.
+            return Image.fromarray(values.clip(0).astype(np.uint8))
+    else:
+        channels = np.asarray(mask.convert("RGBA"))
+        values = channels[..., :3].max(axis=2) * (channels[..., 3] > 0)
+        marked = values > _LARGEST_LABEL
+        greyish = channels[..., :3].min(axis=2) >= values // 2
+        if marked.any() and not (marked & greyish).any():
+            if len(np.unique(values)) > _MOST_FLAT_SHADES:  # Soft edges keep their shades.
+                return Image.fromarray(values)
+            return Image.fromarray(marked.astype(np.uint8) * 255)
+    if 0 < values.max() <= _LARGEST_LABEL:
+        return Image.fromarray((values > 0).astype(np.uint8) * 255)
+    return None
 
 
 def _orientation(image: Image.Image) -> int:
@@ -136,14 +187,17 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     """As L, LA, RGB, RGBA or CMYK."""
     if image.mode.startswith(("I", "F")):  # convert() would clip these to white.
         values = np.asarray(image)
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 2 else 255
+        white = 65535
+        if image.mode == "F":
+            white = 1 if values.max() <= 2 else 255
         scaled = np.multiply(values, 255 / white, dtype=np.float32)
         grey = Image.fromarray(scaled.round(out=scaled).clip(0, 255, out=scaled).astype(np.uint8))
         if "transparency" in image.info:
             grey.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))
         return grey
-    mode = "L" if image.mode in ("1", "L", "LA") else "CMYK" if image.mode == "CMYK" else "RGB"
-    mode += "A" if image.has_transparency_data else ""
+    mode = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
+    if image.has_transparency_data:
+        mode += "A"
     return image if image.mode == mode else image.convert(mode)
 
 

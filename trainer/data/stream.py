@@ -7,15 +7,18 @@ from functools import lru_cache
 from itertools import chain
 
 from trainer.data.buckets import Bucket
-from trainer.data.captions import clean, tag_order
+from trainer.data.captions import alternatives, clean, tag_order, variant, varies
 from trainer.data.catalog import Catalog
 from trainer.data.example import Example
+from trainer.data.reading import FIRST_RULES
 from trainer.recipe.schema import Recipe
 from trainer.seeds import derive_seed
 
 
 @dataclass(frozen=True)
 class Draw:
+    """One picture's turn in a step, with every random choice made."""
+
     example: Example
     caption: str
     flip: bool
@@ -43,29 +46,36 @@ class RowStream:
 
     def captions(self) -> list[str]:
         """Every caption that a draw or a held-out example can have, class images still to be made included."""
-        data, prior = self._recipe.data, self._recipe.prior
-        subjects = dict.fromkeys(example.caption for example in self._catalog.subjects)
-        orders = range(data.tag_orders if data.shuffle_tags else 1)
-        texts = [self._in_order(caption, order) for caption in subjects for order in orders]
+        data, texts = self._recipe.data, []
+        for caption in dict.fromkeys(
+            line for example in self._catalog.subjects for line in alternatives(example.caption)
+        ):
+            variants = data.tag_orders if varies(caption, data) else 1
+            texts += [self._variant(caption, number) for number in range(variants)]
         texts += [example.caption for example in self._catalog.priors + self._catalog.held_out]
-        texts += [clean(prior.prompt)] if prior else []
-        texts += [""] if data.caption_dropout else []
+        texts += [clean(image.prompt) for image in self._catalog.to_draw]
+        if data.caption_dropout:
+            texts.append("")
         return list(dict.fromkeys(texts))
 
     def _draw(self, example: Example, weight: float, step: int, slot: int) -> Draw:
         data, seed = self._recipe.data, self._recipe.seed
-        # All five are always drawn, so that turning one option on leaves the others' choices alone.
+        # All six are always drawn, so that turning one option on leaves the others' choices alone.
         chance = random.Random(derive_seed(seed, "row", step, slot))
-        flip, x, y, dropout, order = (chance.random() for _ in range(5))
+        flip, x, y, dropout, order, line = (chance.random() for _ in range(6))
         caption = example.caption
         if slot < self._recipe.train.batch_size:
-            caption = "" if dropout < data.caption_dropout else self._in_order(caption, int(order * data.tag_orders))
+            lines = alternatives(caption)
+            caption = lines[int(line * len(lines))]
+            caption = "" if dropout < data.caption_dropout else self._variant(caption, int(order * data.tag_orders))
         crop = (x, y) if data.random_crop else None
         return Draw(example, caption, data.flip and flip < 0.5, crop, weight, derive_seed(seed, "noise", step, slot))
 
-    def _in_order(self, caption: str, order: int) -> str:
-        data = self._recipe.data
-        return tag_order(caption, data, self._recipe.seed, order) if data.shuffle_tags else caption
+    def _variant(self, caption: str, number: int) -> str:
+        data, seed = self._recipe.data, self._recipe.seed
+        if self._catalog.reading.rules != FIRST_RULES:
+            return variant(caption, data, seed, number)
+        return tag_order(caption, data, seed, number) if data.shuffle_tags else caption
 
 
 class _Epochs:
@@ -104,6 +114,8 @@ class _Epochs:
 
 def _take(rows: list[Example], count: int, bucket: Bucket) -> tuple[list[Example], list[Example]]:
     """`count` rows, from `bucket` as far as it goes, and the rest."""
-    taken = sorted(range(len(rows)), key=lambda row: rows[row].bucket != bucket)[:count] if count else []
+    if not count:
+        return [], rows
+    taken = sorted(range(len(rows)), key=lambda row: rows[row].bucket != bucket)[:count]
     gone = set(taken)
     return [rows[row] for row in taken], [example for row, example in enumerate(rows) if row not in gone]

@@ -1,11 +1,11 @@
-"""The files under a folder, without the clutter, and finding one file by another's name."""
+"""The files under a folder, without the clutter, and their names in messages."""
 
 import os
-import posixpath
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from trainer import run_files
 from trainer.data import pictures
 from trainer.data.example import Findings
 
@@ -29,11 +29,12 @@ def walk(root: Path, excluded: Collection[Path], findings: Findings) -> dict[str
                 continue
             name = prefix + unicodedata.normalize("NFC", entry.name)
             if not os.path.isdir(entry):
-                # Two names can differ in nothing but their Unicode form.
-                files[name if name not in files else f"{name[: -len(suffix(name))]} (2){suffix(name)}"] = entry.path
+                if name in files:  # Two names can differ in nothing but their Unicode form.
+                    name = f"{name[: -len(suffix(name))]} (2){suffix(name)}"
+                files[name] = entry.path
             elif (real := os.path.realpath(entry)) in shut_out or real in ancestors:
                 continue
-            elif all(os.path.isfile(os.path.join(real, mark)) for mark in ("recipe.yaml", "metrics.jsonl")):
+            elif all(os.path.isfile(os.path.join(real, mark)) for mark in (run_files.RECIPE, run_files.METRICS)):
                 findings.skipped.append(f"{shown(root, name)}/ (another run's folder)")
             else:
                 visit(real, f"{name}/", (*ancestors, real))
@@ -47,34 +48,22 @@ def shown(root: Path, name: str) -> str:
     return f"{os.path.basename(os.path.abspath(root))}/{name}".encode(errors="replace").decode()
 
 
+def some(names: Sequence[str], between: str = ", ", most: int = 5) -> str:
+    """The first few of a list that may be long, and how many more there are."""
+    if len(names) <= most:
+        return between.join(names)
+    return f"{between.join(names[:most])} and {len(names) - most:,} more"
+
+
 def suffix(name: str) -> str:
-    return posixpath.splitext(name)[1].lower()
+    return name[len(stem(name)) :].lower()
 
 
 def stem(name: str) -> str:
-    return posixpath.splitext(name)[0]
+    """The name, with its folders, less its ending. `splitext` would take a fifth of a large folder's time."""
+    start, dot, ending = name.rpartition(".")
+    return start if dot and "/" not in ending else name
 
 
 def is_picture(name: str) -> bool:
     return suffix(name) in pictures.SUFFIXES
-
-
-class Companions:
-    """Files that belong to pictures: `a.jpg.txt` or `a.txt` for `a.jpg`, in any letter case, the same one first."""
-
-    def __init__(self, owners_and_files: Iterable[tuple[str, str]]) -> None:
-        self._exact: dict[str, str] = {}
-        for owner, file in owners_and_files:
-            self._exact.setdefault(owner, file)
-        self._folded = {owner.casefold(): file for owner, file in reversed(self._exact.items())}
-        self._used: set[str] = set()
-
-    def of(self, picture: str) -> str | None:
-        names = (picture, stem(picture))
-        matches = [self._exact.get(name) for name in names] + [self._folded.get(name.casefold()) for name in names]
-        found = [match for match in matches if match]
-        self._used.update(found)
-        return found[0] if found else None
-
-    def unused(self) -> list[str]:
-        return [file for file in self._exact.values() if file not in self._used]

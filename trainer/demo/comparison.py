@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import FluxPipeline
+from diffusers import DiffusionPipeline
 from PIL import Image, ImageDraw, ImageFont
 
 from trainer.demo.sprites import BACKGROUNDS, KNOWN, SIDE, SUBJECT, TEACHING_BACKGROUNDS, caption, draw
-from trainer.demo.toy import TEXT_TOKENS
-from trainer.formats.lora_files import DIFFUSERS_FILE
+from trainer.families.registry import demo_toy
+from trainer.run_files import DIFFUSERS_FILE
 
 _GROUPS = {
     "The new subject": [caption(SUBJECT, background) for background in BACKGROUNDS],
@@ -24,7 +24,7 @@ _LEFT, _TOP = 120, 58
 
 
 def before_and_after(model: Path, run: Path) -> Image.Image:
-    pipeline = FluxPipeline.from_pretrained(model)
+    pipeline = DiffusionPipeline.from_pretrained(model)
     pipeline.set_progress_bar_config(disable=True)
     before = _generate(pipeline)
     pipeline.load_lora_weights(run, weight_name=DIFFUSERS_FILE)
@@ -40,7 +40,7 @@ def _generate(pipeline: Any) -> dict[str, Image.Image]:
         width=SIDE,
         height=SIDE,
         num_inference_steps=8,
-        max_sequence_length=TEXT_TOKENS,
+        max_sequence_length=demo_toy().TEXT_TOKENS,
         generator=torch.Generator().manual_seed(0),
     ).images
     return dict(zip(prompts, pictures, strict=True))

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from trainer.errors import BadInput
 from trainer.files import sweep_partials
+from trainer.run_files import LOCK
+from trainer.store.places import check_folder, locked
 
 MARKER = ".fitbooth-demo"
 _REMEDY = "Name a new or empty folder: fitbooth demo DIR."
@@ -15,16 +15,13 @@ _REMEDY = "Name a new or empty folder: fitbooth demo DIR."
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / MARKER).exists() and any(folder.iterdir()):
-            raise BadInput(f"{folder} is not empty, and the demo did not make it.", _REMEDY)
-        (folder / MARKER).touch()
-        lock = FileLock(folder.resolve() / ".fitbooth-lock").acquire(blocking=False)
-    except Timeout:
-        raise BadInput(f"Another demo is using {folder}.", _REMEDY) from None
-    except (PermissionError, FileExistsError, NotADirectoryError) as error:
-        raise BadInput(f"{folder} cannot be used as a folder: {error.strerror}.", _REMEDY) from None
-    with lock:
+    check_folder(folder, _REMEDY)
+    with locked(folder) as is_free:
+        if not is_free:
+            raise BadInput(f"Another demo is using {folder}.", _REMEDY)
+        if not (folder / MARKER).exists():
+            if any(path.name != LOCK for path in folder.iterdir()):
+                raise BadInput(f"{folder} is not empty, and the demo did not make it.", _REMEDY)
+            (folder / MARKER).touch()
         sweep_partials(folder)
         yield

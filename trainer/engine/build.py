@@ -2,24 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
+from trainer.adapters.adapter import Adapter
+from trainer.adapters.attach import adapted_layers, attach, attach_as_it_is, only_adds
+from trainer.adapters.frozen import attach_frozen, layer_of
+from trainer.adapters.targets import encoder_targets
+from trainer.devices.transport import Transport
 from trainer.families.base import Family
-from trainer.families.text import TextEncoder
-from trainer.lora.adapter import Adapter
-from trainer.lora.attach import adapted_layers, attach
-from trainer.lora.targets import denoiser_targets, encoder_targets
+from trainer.families.parts.component import Component
+from trainer.families.parts.text_encoder import TextEncoder
 from trainer.memory import blocks as choose
 from trainer.memory.checkpointing import Checkpointing
-from trainer.memory.compiling import compile_blocks
 from trainer.memory.modulation import Modulation
-from trainer.memory.offload import InputStore
-from trainer.memory.placement import Layout, Placed, place
+from trainer.memory.offload import Offloader
+from trainer.memory.placement import Layout, PlacedModel, place
 from trainer.memory.settings import DTYPES, Settings
 from trainer.memory.sharding import Sharder
-from trainer.memory.transport import Transport
+from trainer.memory.skeleton import stored_tensors
 from trainer.models.model import Model
 from trainer.recipe.schema import Lora, Recipe
 from trainer.seeds import derive_seed
@@ -40,8 +43,10 @@ class Changes:
     def of(cls, recipe: Recipe, start: Adapter | None = None) -> "Changes":
         return cls(recipe.method, recipe.train.text_encoder, recipe.lora, start or {}, recipe.seed)
 
-    def trains(self, encoder: TextEncoder) -> bool:
-        return self.text_encoder and encoder.trainable
+    def trains(self, family: Family, part: Component) -> bool:
+        if isinstance(part, TextEncoder):
+            return self.text_encoder and part.trainable
+        return self.method is not None and part == family.denoiser_part
 
 
 @dataclass(frozen=True)
@@ -51,28 +56,42 @@ class Skeleton:
 
 
 def prepare(model: Model, component: str, changes: Changes) -> Skeleton:
+    """A component with every change made to it, and where each of its tensors will come from. Reads no weight."""
     family = model.family
     module = family.skeleton(component)
     stored = model.weights_for(component, module)
-    sources: dict[Tensor, LazyTensor] = {parameter: stored[name] for name, parameter in module.named_parameters()}
-    is_denoiser = component == family.denoiser
-    trained = changes.method and (
-        is_denoiser or any(e.name == component and changes.trains(e) for e in family.encoders)
-    )
-    start, seed = changes.start.get(component, {}), derive_seed(changes.seed, component)
-    if is_denoiser:
+    sources = {tensor: stored[name] for name, tensor in stored_tensors(module).items()}
+    part, start = family.part(component), changes.start.get(component, {})
+    if part == family.denoiser_part:
         family.tune(module)
-    if trained and changes.method == "full":
+        kept = dict(module.named_modules())
+        start = {layer: update for layer, update in start.items() if layer in kept}
+    if not changes.trains(family, part):
+        if start:
+            attach_as_it_is(module, start, sources)
+    elif changes.method == "full":
         module.requires_grad_()
-    elif trained:
-        lora = changes.lora
-        targets = denoiser_targets(module, lora, family.lora_presets) if is_denoiser else encoder_targets(module)
-        attach(module, targets, lora, sources, seed, start)
-    elif start:
-        updates = start.values()
-        fixed = Lora(rank=1, dora=any(update.magnitude is not None for update in updates))
-        attach(module, [], fixed.but(rank=max(update.rank for update in updates)), sources, seed, start)
+    else:
+        if isinstance(part, TextEncoder):
+            targets = encoder_targets(module, part.lora_endings(changes.lora))
+        else:
+            targets = family.lora_layers(module, changes.lora)
+        attach(module, targets, changes.lora, sources, derive_seed(changes.seed, component), start)
     return Skeleton(module.eval(), sources)
+
+
+def add_training_adapter(model: Model, denoiser: Skeleton, changes: Changes) -> None:
+    """Only for training. It comes after precomputed modulation, whose looked-up values it then adds to."""
+    if changes.method is not None:
+        attach_frozen(denoiser.module, model.training_adapter, denoiser.sources)
+
+
+def adapter_allows_precomputing(model: Model, denoiser: nn.Module, changes: Changes) -> bool:
+    """A looked-up layer ignores its input, so it would miss what a training adapter adds to the layer before it."""
+    family = model.family
+    pairs = pairwise(family.modulation_layers(denoiser))
+    feeding = {first for first, second in pairs if second.endswith(family.chained_modulation)}
+    return changes.method is None or feeding.isdisjoint(map(layer_of, model.training_adapter))
 
 
 def modulation_is_frozen(family: Family, denoiser: nn.Module, changes: Changes) -> bool:
@@ -86,6 +105,7 @@ def modulation_is_frozen(family: Family, denoiser: nn.Module, changes: Changes) 
 
 
 def denoiser_layout(family: Family, denoiser: nn.Module, changes: Changes, settings: Settings) -> Layout:
+    """The form of each weight, wherever it then goes."""
     return Layout(
         settings.dtype,
         _trained_dtype(changes, settings),
@@ -93,8 +113,6 @@ def denoiser_layout(family: Family, denoiser: nn.Module, changes: Changes, setti
         settings.quantize,
         # Precomputing these reads them unquantised, and must not change the result.
         never_quantised=frozenset(family.modulation_layers(denoiser)),
-        streamed=frozenset(choose.streamed(family.blocks(denoiser), settings.streamed_blocks)),
-        from_disk=settings.stream_from == "disk",
     )
 
 
@@ -104,51 +122,58 @@ def load_denoiser(
     settings: Settings,
     transport: Transport,
     block_places: Mapping[str, Transport | None] | None = None,
-) -> tuple[Placed, Modulation | None]:
+) -> tuple[PlacedModel, Modulation | None]:
     """`block_places` overrides the settings' streaming: a block goes to the card given, or with None is streamed."""
     family = model.family
     skeleton = prepare(model, family.denoiser, changes)
     denoiser, blocks = skeleton.module, family.blocks(skeleton.module)
     layout = denoiser_layout(family, denoiser, changes, settings)
-    if block_places is not None:
+    if block_places is None:
+        layout = replace(layout, streamed=frozenset(choose.streamed(blocks, settings.streamed_blocks)))
+    else:
         streamed = frozenset(name for name, card in block_places.items() if card is None)
         elsewhere = {name: card for name, card in block_places.items() if card not in (None, transport)}
         layout = replace(layout, streamed=streamed, elsewhere=elsewhere)
+    layout = replace(layout, from_disk=settings.stream_from == "disk")
     modulation = None
-    if settings.precompute_modulation:
+    if settings.precompute_modulation and adapter_allows_precomputing(model, denoiser, changes):
         layers = family.modulation_layers(denoiser)
-        modulation = Modulation(denoiser, layers, skeleton.sources, settings.dtype)
+        modulation = Modulation(denoiser, layers, skeleton.sources, settings.dtype, family.chained_modulation)
         for block, card in layout.elsewhere.items():
             modulation.elsewhere |= {name: card for name in layers if name.startswith(f"{block}.")}
+    add_training_adapter(model, skeleton, changes)
     if settings.shard:
         sharder = Sharder(transport.device, adapters_only=changes.method == "lora")
         placed = place(denoiser, skeleton.sources, blocks, layout, transport, sharder.shard_block)
         sharder.finish(denoiser)
     else:
         placed = place(denoiser, skeleton.sources, blocks, layout, transport)
-    set_checkpointing(family, placed, changes, settings, transport)
-    if settings.compile:
-        compile_blocks(placed.runners.values())
     return placed, modulation
 
 
 def set_checkpointing(
-    family: Family, placed: Placed, changes: Changes, settings: Settings, transport: Transport
+    family: Family, placed: PlacedModel, changes: Changes, settings: Settings, transport: Transport
 ) -> None:
+    """Chooses which blocks are recomputed. It may be called again on a loaded denoiser."""
     chosen = choose.checkpointed(family.blocks(placed.module), settings.checkpointing)
-    skip_tails = modulation_is_frozen(family, placed.module, changes) and not changes.lora.dora
+    skip_tails = modulation_is_frozen(family, placed.module, changes) and only_adds(changes.lora)
+    offloader = Offloader(transport) if settings.offload_activations else None
     for name, runner in placed.runners.items():
-        store = InputStore(transport) if settings.offload_activations else None
-        how = Checkpointing(transport.device, settings.keep_attention, skip_tails, changes.lora.dropout > 0, store)
+        how = Checkpointing(name, transport, settings.keep_attention, skip_tails, changes.lora.dropout > 0, offloader)
         runner.checkpointing = how if name in chosen else None
 
 
 def load_encoder(
     model: Model, encoder: TextEncoder, changes: Changes, settings: Settings, transport: Transport
 ) -> nn.Module:
+    """Ready to run. A frozen one is streamed from its files if the settings say so."""
     skeleton = prepare(model, encoder.name, changes)
+    for companion in encoder.companions:
+        attached = prepare(model, companion.name, changes)
+        skeleton.module.add_module(companion.name, attached.module)
+        skeleton.sources.update(attached.sources)
     blocks = encoder.blocks(skeleton.module)
-    streams = settings.stream_text_encoder and not changes.trains(encoder)
+    streams = settings.stream_text_encoder and not changes.trains(model.family, encoder)
     layout = Layout(
         encoder_dtype(model.family, encoder, settings),
         _trained_dtype(changes, settings),
@@ -157,7 +182,7 @@ def load_encoder(
         from_disk=True,
     )
     module = place(skeleton.module, skeleton.sources, blocks, layout, transport).module
-    return module if changes.trains(encoder) else module.requires_grad_(False)
+    return module if changes.trains(model.family, encoder) else module.requires_grad_(False)
 
 
 def encoder_dtype(family: Family, encoder: TextEncoder, settings: Settings) -> torch.dtype:

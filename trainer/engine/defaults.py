@@ -1,16 +1,22 @@
-"""Filling in what a recipe leaves to the model's family, and refusing what that family cannot do."""
+"""Filling in what a recipe leaves to the model's family or to its data, and refusing what that family cannot do."""
 
+from trainer.data.captions import fill_placeholders, trigger_of
+from trainer.data.catalog import Catalog
 from trainer.errors import BadInput
 from trainer.families.base import Family
-from trainer.families.text import Clip, TextOptions
+from trainer.families.parts.text_encoder import TextOptions
+from trainer.families.registry import edit_models
+from trainer.objectives import Flow
+from trainer.recipe.prompts import without_options
 from trainer.recipe.schema import Data, Recipe, Samples
 
 
 def with_defaults(recipe: Recipe, family: Family) -> Recipe:
+    """The recipe with every key filled in that depends on the family or on another key."""
     _check(recipe, family)
     optimizer, sampling = recipe.optimizer, family.sampling_defaults
     is_prodigy = optimizer.name == "prodigy"
-    rate = optimizer.lr or (1.0 if is_prodigy else 1e-4 if recipe.method == "lora" else 2e-6)
+    rate = optimizer.lr or _default_rate(recipe)
     text_decay = optimizer.text_encoder_weight_decay
     return recipe.but(
         data=recipe.data.but(resolution=recipe.data.resolution or family.native_resolution),
@@ -29,44 +35,104 @@ def with_defaults(recipe: Recipe, family: Family) -> Recipe:
     )
 
 
-def text_options(data: Data) -> TextOptions:
-    return TextOptions(data.max_text_tokens, data.clip_chunks, data.clip_skip)
+def with_prompts(recipe: Recipe, catalog: Catalog) -> Recipe:
+    """The recipe with the sample prompts and the class prompt that its data gave. Several class prompts stay open."""
+    prompts, prior = recipe.samples.prompts, recipe.prior
+    if prompts is None:
+        prompts = [without_options(caption) for caption in catalog.sample_prompts]
+    if trigger := trigger_of(recipe.data):
+        prompts = [fill_placeholders(prompt, trigger) for prompt in prompts]
+    if prior and prior.prompt is None and len(catalog.summary.class_prompts) == 1:
+        prior = prior.but(prompt=next(iter(catalog.summary.class_prompts)))
+    references = recipe.samples.references
+    if references is None and catalog.sample_references:
+        references = list(catalog.sample_references)
+    return recipe.but(samples=recipe.samples.but(prompts=prompts, references=references), prior=prior)
 
 
 def training_side(data: Data, family: Family) -> int:
     """The side of the largest square bucket."""
-    side = max(data.resolution) if isinstance(data.resolution, list) else data.resolution or family.native_resolution
+    side = max(_sides(data, family))
     return side - side % family.pixel_multiple
 
 
 def sample_size(samples: Samples, data: Data, family: Family) -> tuple[int, int]:
+    """The samples' width and height: as given, or square at the training resolution."""
     side = training_side(data, family)
     return parse_size(samples.size, family) if samples.size else (side, side)
 
 
 def parse_size(text: str, family: Family) -> tuple[int, int]:
+    """`1024x768` as a width and a height. Refuses a size that the family cannot draw."""
     width, height = map(int, text.split("x"))
     if width % family.sample_multiple or height % family.sample_multiple:
         raise BadInput(f"{family.title} cannot draw at {text}.", f"Use multiples of {family.sample_multiple}.")
     return width, height
 
 
+def _default_rate(recipe: Recipe) -> float:
+    if recipe.optimizer.name == "prodigy":
+        return 1.0
+    return 1e-4 if recipe.method == "lora" else 2e-6
+
+
+def _sides(data: Data, family: Family) -> list[int]:
+    if isinstance(data.resolution, list):
+        return data.resolution
+    return [data.resolution or family.native_resolution]
+
+
 def _check(recipe: Recipe, family: Family) -> None:
     data = recipe.data
-    sides = data.resolution if isinstance(data.resolution, list) else [data.resolution or family.native_resolution]
-    if min(sides) < family.pixel_multiple:
+    if min(_sides(data, family)) < family.pixel_multiple:
         raise BadInput(f"data.resolution is too small for {family.title}.", f"Use {family.pixel_multiple} or more.")
     sample_size(recipe.samples, data, family)
-    token_clips = [encoder for encoder in family.encoders if isinstance(encoder, Clip) and encoder.hidden]
-    if not token_clips and (data.clip_skip or data.clip_chunks > 1):
-        raise BadInput(f"data.clip_skip and data.clip_chunks do not apply to {family.title}.", "Remove them.")
-    for encoder in token_clips:
-        layers = family.configs[encoder.name]["num_hidden_layers"]
-        if (data.clip_skip or 1) > layers:
-            raise BadInput(f"data.clip_skip is more than the encoder's {layers} layers.", "1 and 2 are usual.")
+    family.check_text_options(TextOptions.of(data))
     if recipe.samples.negative_prompt and not family.uses_negative_prompt:
         raise BadInput(f"samples.negative_prompt does not apply to {family.title}.", "Remove it.")
+    if recipe.train.text_encoder and not any(encoder.trainable for encoder in family.encoders):
+        raise BadInput(f"{family.title}'s text encoder cannot be trained.", "Remove train.text_encoder.")
+    _check_references(recipe, family)
+    _check_lora_plus(recipe)
+    if recipe.train.debiased_loss and issubclass(family.objective_type, Flow):
+        raise BadInput(
+            f"train.debiased_loss does not apply to {family.title}, a flow-matching model.",
+            "Remove it. To favour noisy levels, raise train.logit_mean.",
+        )
     if recipe.method == "full" and recipe.lora.init:
         raise BadInput("lora.init needs `method: lora`.", "To start from a LoRA, merge it: export --format merged.")
-    if recipe.optimizer.schedule == "polynomial" and recipe.optimizer.warmup_steps == recipe.train.steps:
+    only_warms_up = recipe.train.epochs is None and recipe.optimizer.warmup_steps == recipe.train.steps
+    if recipe.optimizer.schedule == "polynomial" and only_warms_up:
         raise BadInput("optimizer.warmup_steps leaves no steps for the polynomial schedule.", "Shorten the warm-up.")
+
+
+def _check_lora_plus(recipe: Recipe) -> None:
+    optimizer = recipe.optimizer
+    ratios = {"lora_plus": optimizer.lora_plus, "text_encoder_lora_plus": optimizer.text_encoder_lora_plus}
+    keys = " and ".join(f"optimizer.{key}" for key, ratio in ratios.items() if ratio not in (None, 1))
+    if not keys:
+        return
+    if recipe.method == "full" or recipe.lora.type != "lora":
+        raise BadInput("LoRA+ is for a LoRA's two matrices, and this run trains no such pair.", f"Remove {keys}.")
+    if optimizer.name == "prodigy":
+        raise BadInput("LoRA+ needs two rates, and Prodigy has one.", f"Remove {keys}, or use AdamW.")
+
+
+def _check_references(recipe: Recipe, family: Family) -> None:
+    sources = recipe.data.sources + recipe.validation_sources
+    counts = {
+        "a source's `references`": max((len(each.references) for each in sources), default=0),
+        "samples.references or --reference": len(recipe.samples.references or ()),
+    }
+    for key, count in counts.items():
+        if count and not family.most_references:
+            raise BadInput(
+                f"{family.title} takes no reference pictures.",
+                f"Remove {key}, or use an edit model: {', '.join(edit_models())}. "
+                "If this is the single file of one, name its hub id in base.configs.",
+            )
+        if count > family.most_references:
+            raise BadInput(
+                f"{family.title} takes at most {family.most_references} reference at a time, and {key} names {count}.",
+                "Name fewer.",
+            )

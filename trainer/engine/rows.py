@@ -1,31 +1,46 @@
 """A row is one picture with all that goes with it. Rows are stacked once, field by field."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 
+from trainer.devices.transport import Transport
+from trainer.engine.loss import huber_threshold
+from trainer.engine.noise import noise_fields
 from trainer.families.base import Family
-from trainer.families.text import Fields
-from trainer.memory.transport import Transport
-from trainer.objectives import Level, Objective, noise_position
+from trainer.families.parts.component import Fields
+from trainer.memory.streaming import padded_bytes
+from trainer.objectives import Level, Objective, debiased_weight, noise_position
 from trainer.recipe.schema import Train
+
+Passes = Sequence[Sequence[Fields]]
+"""A step's rows, by the forward and backward pass that takes them."""
 
 
 def stack(rows: Sequence[Fields], transport: Transport) -> Fields:
-    batch = {}
+    """Rows of one shape on the host, as a batch on the device. They travel in one copy."""
+    spans, size = {}, 0
     for key, first in rows[0].items():
-        batch[key] = transport.empty([len(rows), *first.shape], first.dtype)
-        for destination, row in zip(batch[key], rows, strict=True):
-            destination.copy_(row[key], non_blocking=True)
-    return batch
+        spans[key] = slice(size, size + len(rows) * first.nbytes)
+        size += padded_bytes(len(rows) * first.nbytes)
+
+    def fields_in(buffer: torch.Tensor) -> Fields:
+        return {key: buffer[spans[key]].view(each.dtype).view(len(rows), *each.shape) for key, each in rows[0].items()}
+
+    staged = transport.staging(size)
+    for key, field in fields_in(staged).items():
+        for destination, row in zip(field, rows, strict=True):
+            destination.copy_(row[key])
+    return fields_in(transport.to_device(staged))
 
 
-def split_into_passes(rows: Sequence[Fields], micro_batch: int) -> list[list[Fields]]:
-    buckets: dict[torch.Size, list[Fields]] = {}
-    for row in rows:
-        buckets.setdefault(row["noise"].shape, []).append(row)
-    return [bucket[i : i + micro_batch] for bucket in buckets.values() for i in range(0, len(bucket), micro_batch)]
+def sharing_passes(family: Family, rows: Iterable[Fields], most: int) -> list[list[int]]:
+    """The rows' indices, in groups of at most `most` that may share a pass."""
+    alike: dict[Hashable, list[int]] = {}
+    for index, row in enumerate(rows):
+        alike.setdefault(family.pass_key(row), []).append(index)
+    return [group[start : start + most] for group in alike.values() for start in range(0, len(group), most)]
 
 
 class Noiser:
@@ -39,18 +54,17 @@ class Noiser:
         return self._objective.level(noise_position(quantile, self._train, self._family.time_shift(width, height)))
 
     def fields(self, seed: int, width: int, height: int, weight: float, quantile: float | None = None) -> Fields:
+        """The row's random draws, noise level and loss weight, with the level's own weight folded into `weight`."""
         level, shape = self.level(seed, width, height, quantile), self._family.latent_shape(width, height)
         generator = torch.Generator().manual_seed(seed)
-        latent_draw, noise = torch.randn(shape, generator=generator), torch.randn(shape, generator=generator)
-        if self._train.noise_offset:
-            noise += self._train.noise_offset * torch.randn(shape[0], 1, 1, generator=generator)
+        latent_draw = torch.randn(shape, generator=generator)
+        noise = noise_fields(shape, self._train, generator)
         if self._train.min_snr:
             weight *= self._objective.min_snr_weight(level, self._train.min_snr)
+        if self._train.debiased_loss:
+            weight *= debiased_weight(self._objective, level)
         scalars = {"time": level.time, "signal_level": level.signal, "noise_level": level.noise, "weight": weight}
+        if (threshold := huber_threshold(self._train, self._objective, level)) is not None:
+            scalars["huber_threshold"] = threshold
         numbers = {key: torch.tensor(value, dtype=torch.float32) for key, value in scalars.items()}
-        return {"latent_draw": latent_draw, "noise": noise, **numbers}
-
-
-def size_ids(original: tuple[int, int], top_left: tuple[int, int], target: tuple[int, int]) -> torch.Tensor:
-    """SDXL's conditioning on sizes, which are given here as (width, height)."""
-    return torch.tensor([*original[::-1], *top_left, *target[::-1]], dtype=torch.float32)
+        return {"latent_draw": latent_draw, **noise, **numbers}

@@ -2,15 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainer.adapters.frozen import without_training_adapter
 from trainer.engine.networks import Networks
-from trainer.engine.rows import size_ids, stack
 from trainer.families.base import Family
-from trainer.families.text import Fields
+from trainer.families.parts.component import Fields
+from trainer.families.parts.references import reference_fields
 
 
 @dataclass(frozen=True)
@@ -20,81 +22,108 @@ class Sampling:
     steps: int
     guidance: float
     negative_prompt: str | None = None
+    sampler: str | None = None
+    """None is the model's own."""
 
-    def is_guided(self, family: Family) -> bool:
-        """Whether each step also runs without the prompt."""
-        return family.uses_negative_prompt and self.guidance > 1
+    def facts(self) -> dict[str, Any]:
+        """As pictures and records store it. Those from before there was a choice of sampler name none."""
+        return {key: value for key, value in asdict(self).items() if key != "sampler" or value}
 
     def encoded_negative(self, family: Family) -> str | None:
         """The negative prompt, if one has to be encoded."""
-        uses_zeros = self.negative_prompt is None and family.zeros_for_no_negative_prompt
-        return self.negative_prompt or "" if self.is_guided(family) and not uses_zeros else None
+        if not family.is_guided(self.guidance):
+            return None
+        if self.negative_prompt is None and family.zeros_for_no_negative_prompt:
+            return None
+        return self.negative_prompt or ""
 
 
-@torch.no_grad()
-def condition(networks: Networks, prompts: Sequence[Fields], negative: Fields | None, sampling: Sampling) -> Fields:
-    """The denoiser's rows: with guidance, a negative one for each prompt, and then the prompts'."""
-    transport, size = networks.transport, (sampling.width, sampling.height)
-    batch = networks.with_text(stack(prompts, transport))
-    if sampling.is_guided(networks.family):
-        if negative is None:
-            without = {key: torch.zeros_like(value) for key, value in batch.items()}
-        else:
-            without = networks.with_text(stack([negative] * len(prompts), transport))
-        batch = {key: torch.cat([without[key], value]) for key, value in batch.items()}
-    rows = len(next(iter(batch.values())))
-    return batch | stack([{"size_ids": size_ids(size, (0, 0), size)}] * rows, transport)
-
-
-@torch.no_grad()
-def guided_prediction(networks: Networks, latents: Tensor, time: Tensor, batch: Fields, sampling: Sampling) -> Tensor:
-    is_guided = sampling.is_guided(networks.family)
-    inputs = torch.cat([latents, latents]) if is_guided else latents
-    times = networks.transport.to_device(time).expand(len(inputs))
-    prediction = networks.predict(inputs, times, batch, sampling.guidance)
-    if not is_guided:
-        return prediction
-    without, prompted = prediction.chunk(2)
-    return without + sampling.guidance * (prompted - without)
+@dataclass(frozen=True)
+class Editing(Sampling):
+    references: str = ""
+    """A digest of the pictures that are edited, so that it counts wherever pictures are told apart by sampling."""
 
 
 @torch.no_grad()
 def denoise(
     networks: Networks,
+    scheduler: Any,
     prompts: Sequence[Fields],
     negative: Fields | None,
     seeds: Sequence[int],
     sampling: Sampling,
     after_step: Callable[[], object] = lambda: None,
+    references: Sequence[Tensor] = (),
 ) -> Tensor:
-    """Returns the latents on the host. Schedulers read values, so preflight traces the two functions above."""
+    """Returns the latents on the host. The prompts must be able to share a pass, and the scheduler be unused.
+
+    `references` are the latents of the pictures that every prompt edits.
+    """
     family, transport = networks.family, networks.transport
-    scheduler = family.scheduler(sampling.steps, sampling.width, sampling.height)
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     shape = family.latent_shape(sampling.width, sampling.height)
-    noise = torch.stack([torch.randn(shape, generator=generator, dtype=networks.dtype) for generator in generators])
+    noise = transport.host_empty([len(seeds), *shape], family.latent_dtype(networks.dtype))
+    for row, generator in zip(noise, generators, strict=True):
+        row.normal_(generator=generator)
     latents = transport.to_device(noise) * getattr(scheduler, "init_noise_sigma", 1)
-    batch = condition(networks, prompts, negative, sampling)
     times = [family.model_time(timestep, networks.dtype) for timestep in scheduler.timesteps]
+    batches = _conditioning(networks, prompts, negative, sampling, references)
+    copies = (2 if family.is_guided(sampling.guidance) else 1) // len(batches)
+    by_step = zip(*(_at_each_time(networks, batch, times, sampling.guidance) for batch in batches), strict=True)
     extra = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
-    looked_up = modulations(networks, prompts, times, sampling.guidance)
-    for timestep, time, fields in zip(scheduler.timesteps, times, looked_up, strict=True):
-        scaled = scheduler.scale_model_input(latents, timestep) if hasattr(scheduler, "scale_model_input") else latents
-        prediction = guided_prediction(networks, scaled, time, batch | fields, sampling)
-        latents = scheduler.step(prediction, timestep, latents, return_dict=False, **extra)[0].to(networks.dtype)
-        after_step()
+    scales_input = hasattr(scheduler, "scale_model_input")
+    with without_training_adapter(networks.placed.module):
+        for timestep, time, at_time in zip(scheduler.timesteps, times, by_step, strict=True):
+            scaled = scheduler.scale_model_input(latents, timestep) if scales_input else latents
+            prediction = _guided_prediction(networks, torch.cat([scaled] * copies), time, at_time, sampling.guidance)
+            latents = scheduler.step(prediction, timestep, latents, return_dict=False, **extra)[0].to(noise.dtype)
+            after_step()
     return transport.to_host(latents)
 
 
-def modulations(
-    networks: Networks, prompts: Sequence[Fields], times: Sequence[Tensor], guidance: float
-) -> Iterator[Fields]:
-    """For each time, the prompts' precomputed modulation, if that is in use."""
+def _conditioning(
+    networks: Networks,
+    prompts: Sequence[Fields],
+    negative: Fields | None,
+    sampling: Sampling,
+    references: Sequence[Tensor],
+) -> list[Fields]:
+    """With guidance, a negative row for each prompt and then the prompts': in one batch if they may share a pass."""
+    family, size = networks.family, (sampling.width, sampling.height)
+    framing = family.framing_fields(size, (0, 0), size) | reference_fields(references)
+    prompted = [prompt | framing for prompt in prompts]
+    if not family.is_guided(sampling.guidance):
+        return [networks.encoded(prompted)]
+    if negative is None:
+        batch = networks.encoded(prompted)
+        without = {key: value if key in framing else torch.zeros_like(value) for key, value in batch.items()}
+        return [{key: torch.cat([without[key], value]) for key, value in batch.items()}]
+    negatives = [negative | framing] * len(prompts)
+    if family.pass_key(negatives[0]) == family.pass_key(prompted[0]):
+        return [networks.encoded(negatives + prompted)]
+    return [networks.encoded(negatives), networks.encoded(prompted)]
+
+
+def _at_each_time(networks: Networks, batch: Fields, times: Sequence[Tensor], guidance: float) -> Iterator[Fields]:
+    """The batch, with its precomputed modulation if that is in use."""
     if networks.modulation is None:
-        yield from ({} for _ in times)
+        yield from (batch for _ in times)
         return
-    window = max(1, networks.modulation.window_rows // len(prompts))
-    for start in range(0, len(times), window):
-        rows = [{**prompt, "time": time} for time in times[start : start + window] for prompt in prompts]
-        for table in networks.modulation_table(rows, guidance).split(len(prompts)):
-            yield {"modulation": networks.transport.to_device(table)}
+    rows, text = len(next(iter(batch.values()))), networks.modulation_text(batch)
+    length = max(1, networks.modulation.window_rows // rows)
+    for start in range(0, len(times), length):
+        window = torch.stack(list(times[start : start + length]))
+        table = networks.modulation_table([text] * len(window), window[:, None].expand(-1, rows).flatten(), guidance)
+        for values in table.split(rows):
+            yield batch | {"modulation": networks.transport.to_device(values)}
+
+
+def _guided_prediction(
+    networks: Networks, latents: Tensor, time: Tensor, batches: Sequence[Fields], guidance: float
+) -> Tensor:
+    times = networks.transport.to_device(time).expand(len(latents))
+    prediction = torch.cat([networks.predict(latents, times, batch, guidance) for batch in batches])
+    if not networks.family.is_guided(guidance):
+        return prediction
+    without, prompted = prediction.chunk(2)
+    return networks.family.guided(without, prompted, guidance)

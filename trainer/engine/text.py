@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from trainer.devices.transport import Transport
 from trainer.engine.rows import stack
-from trainer.families.text import Fields, TextEncoder, TextOptions
-from trainer.memory.transport import Transport
+from trainer.families.parts.component import Fields
+from trainer.families.parts.text_encoder import TextEncoder, TextOptions
 
 
 @torch.no_grad()
 def encode_captions(
-    encoder: TextEncoder, module: nn.Module, ids: Sequence[Tensor], options: TextOptions, transport: Transport
+    encoder: TextEncoder, module: nn.Module, captions: Sequence[Fields], options: TextOptions, transport: Transport
 ) -> list[Fields]:
-    """Each caption's fields, on the host."""
-    batch = stack([{"ids": caption} for caption in ids], transport)
-    fields = encoder.qualified(encoder.encode(module, batch["ids"], options))
-    on_host = {key: transport.to_host(value) for key, value in fields.items()}
-    return [{key: value[row] for key, value in on_host.items()} for row in range(len(ids))]
+    """From captions' token ids, which must be able to share a pass, to their outputs on the host, still padded."""
+    inputs = encoder.own(stack(encoder.padded(captions), transport))
+    outputs = inputs | encoder.encode(module, inputs, options)
+    on_host = {key: transport.to_host(value) for key, value in outputs.items() if key != "ids"}
+    return [encoder.qualified({key: value[row] for key, value in on_host.items()}) for row in range(len(captions))]

@@ -1,27 +1,29 @@
-"""Everything that is loaded for training, and the training step."""
+"""Everything that is loaded for training, and its forward and backward pass."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from trainer.engine.build import Changes, load_denoiser, load_encoder
-from trainer.engine.defaults import text_options
+from trainer.adapters.adapter import Adapter
+from trainer.adapters.attach import current_updates, set_dropout, sped_up_by_lora_plus, trained_layers
+from trainer.adapters.dropout import StepDropout
+from trainer.adapters.max_norm import limit_norms
+from trainer.devices.transport import Transport
+from trainer.engine.build import Changes, load_denoiser, load_encoder, set_checkpointing
+from trainer.engine.loss import penalty
 from trainer.engine.networks import Networks
-from trainer.engine.rows import stack
+from trainer.engine.noise import noise_for
+from trainer.engine.rows import Passes
 from trainer.engine.vae import Vae
-from trainer.families.text import Fields
-from trainer.lora.adapter import Adapter
-from trainer.lora.attach import current_updates, set_dropout
-from trainer.memory.graphs import CudaCapture, Graphs
+from trainer.families.parts.component import Fields
+from trainer.families.parts.references import reference_fields, references_in
+from trainer.families.parts.text_encoder import TextOptions
 from trainer.memory.settings import Settings
-from trainer.memory.sharding import whole
-from trainer.memory.transport import Transport
 from trainer.models.model import Model
 from trainer.optim.updater import Updater
 from trainer.recipe.schema import Recipe
-from trainer.weights import LazyTensor
 
 
 class Trainee:
@@ -29,16 +31,18 @@ class Trainee:
         self, model: Model, recipe: Recipe, settings: Settings, transport: Transport, start: Adapter | None = None
     ) -> None:
         family, changes = model.family, Changes.of(recipe, start)
-        live = [encoder for encoder in family.encoders if changes.trains(encoder) or not settings.cache_text]
+        live = [encoder for encoder in family.encoders if changes.trains(family, encoder) or not settings.cache_text]
         self.networks = Networks(
             family,
             transport,
             settings.dtype,
             *load_denoiser(model, changes, settings, transport),
             encoders={encoder: load_encoder(model, encoder, changes, settings, transport) for encoder in live},
-            text_options=text_options(recipe.data),
+            text_options=TextOptions.of(recipe.data),
             casts_weights=recipe.method == "full" and settings.master_weights != settings.precision,
         )
+        set_checkpointing(family, self.networks.placed, changes, settings, transport)
+        self.trains_adapter, self.is_sharded = recipe.method == "lora", settings.shard
         self.vae = None if settings.cache_latents else Vae.for_training(model, "encoder", settings, transport)
         trained = {
             f"{component}.{name}": parameter
@@ -46,21 +50,45 @@ class Trainee:
             for name, parameter in module.named_parameters()
             if parameter.requires_grad
         }
+        faster = {each for _, module in self.networks.modules() for each in sped_up_by_lora_plus(module)}
         self.updater = Updater(
-            trained, recipe.optimizer, transport, pack=recipe.method == "lora", ema=recipe.train.ema, seed=recipe.seed
+            trained,
+            recipe.optimizer,
+            transport,
+            text={name for name in trained if not name.startswith(f"{family.denoiser}.")},
+            plus={name for name, parameter in trained.items() if parameter in faster},
+            pack=self.trains_adapter,
+            ema=recipe.train.ema,
+            seed=recipe.seed,
         )
         self.start = changes.start
         self._guidance, self._has_dropout = recipe.train.guidance, recipe.lora.dropout > 0
-        self.set_training(True)
-        self.run_pass: Callable[[Fields], Tensor] = self._forward_and_backward
-        if settings.cuda_graphs:
-            self.run_pass = Graphs(self._forward_and_backward, self.networks.placed.module, CudaCapture())
+        self._train, self._max_norm = recipe.train, recipe.lora.max_norm
+        self._layers = trained_layers(self.networks.modules())
+        self._step_dropout = None
+        if self._layers and recipe.lora.drops_by_step:
+            self._step_dropout = StepDropout(self._layers, recipe.lora, recipe.seed, transport)
+        self._set_dropout(True)
+        self.run_pass: Callable[[Fields], Tensor] = self.forward_and_backward
+        """The tuned path puts its own here."""
+
+    def begin_step(self, step: int) -> None:
+        """Draws what all of the step's passes share."""
+        if self._step_dropout:
+            self._step_dropout.draw(step)
+
+    def update(self, multiplier: float, norm: float, loss_scale: float) -> float:
+        """`Updater.step`, and then `lora.max_norm`."""
+        rate = self.updater.step(multiplier, norm, loss_scale)
+        if self._layers and self._max_norm:
+            limit_norms(self._layers.values(), self._max_norm)
+        return rate
 
     def loss(self, rows: Sequence[Fields]) -> Tensor:
-        """The weighted sum of the rows' losses. The rows share a bucket."""
+        """The weighted sum of the rows' losses. The rows must be able to share a pass."""
         return self._loss(self._stack(rows))
 
-    def accumulate(self, passes: Sequence[Sequence[Fields]], loss_scale: float = 1.0) -> Tensor:
+    def accumulate(self, passes: Passes, loss_scale: float = 1.0) -> Tensor:
         """Adds the passes' gradients to those held, and returns their loss."""
         total = self.networks.transport.empty([], torch.float32).zero_()
         for rows in passes:
@@ -72,49 +100,59 @@ class Trainee:
         mean, deviation = batch["latent"].unbind(1)
         latent = mean + deviation * batch["latent_draw"]
         signal, noise = batch["signal_level"].view(-1, 1, 1, 1), batch["noise_level"].view(-1, 1, 1, 1)
-        noisy = signal * latent + noise * batch["noise"]
+        input_noise, target_noise = noise_for(latent, batch, self._train)
+        noisy = signal * latent + noise * input_noise
         prediction = networks.predict(noisy, batch["time"], networks.with_text(batch), self._guidance)
-        target = networks.family.objective_type.target(latent, batch["noise"], signal, noise)
-        error = (prediction.float() - target).square()
+        target = networks.family.objective_type.target(latent, target_noise, signal, noise)
+        error = penalty(prediction.float() - target, self._train.loss, batch.get("huber_threshold"))
         if "mask" in batch:
             error = error * batch["mask"]
         return (error.mean((1, 2, 3)) * batch["weight"]).sum()
 
-    def _forward_and_backward(self, batch: Fields) -> Tensor:
+    def forward_and_backward(self, batch: Fields) -> Tensor:
         loss = self._loss(batch)
         loss.backward(batch["loss_scale"])
         return loss.detach()
 
-    def set_training(self, training: bool) -> None:
-        for _, module in self.networks.modules() if self._has_dropout else ():
-            set_dropout(module, training and any(parameter.requires_grad for parameter in module.parameters()))
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Within this there is no dropout and no gradient, and the model holds the moving average, if there is one."""
+        self._set_dropout(False)
+        if self._step_dropout:
+            self._step_dropout.keep_all()
+        try:
+            with torch.no_grad(), self.updater.averaged():
+                yield
+        finally:
+            self._set_dropout(True)
+
+    def _set_dropout(self, active: bool) -> None:
+        if self._has_dropout:
+            for _, module in self.networks.modules():
+                set_dropout(module, active and any(parameter.requires_grad for parameter in module.parameters()))
 
     def adapter(self) -> Adapter:
-        """A copy on the host. What the starting LoRA did to encoders that are not trained stays in it."""
+        """A copy on the host. What the starting LoRA did to layers that are not trained stays in it."""
         transport, trained = self.networks.transport, {name.split(".")[0] for name in self.updater.parameters}
         with self.updater.averaged():
             updates = {
                 name: current_updates(module, transport) for name, module in self.networks.modules() if name in trained
             }
-        return self.start | updates
+        return self.start | {name: {**self.start.get(name, {}), **layers} for name, layers in updates.items()}
 
     def state(self) -> dict[str, Tensor]:
         """Everything that training changes, in place, by name."""
         return {**self.updater.parameters, **self.updater.named_state()}
 
-    def lazy_state(self) -> dict[str, LazyTensor]:
-        """Each tensor comes to the host when it is read. If they are sharded, all processes must read together."""
-
-        def read(tensor: Tensor) -> Tensor:
-            return self.networks.transport.to_host(whole(tensor))
-
-        return {name: LazyTensor(tuple(t.shape), t.dtype, partial(read, t)) for name, t in self.state().items()}
-
     def _stack(self, rows: Sequence[Fields]) -> Fields:
-        return stack([self._with_latent(row) for row in rows], self.networks.transport)
+        vae = self.vae
+        if vae is None:
+            return self.networks.stacked(rows)
 
-    def _with_latent(self, row: Fields) -> Fields:
-        if self.vae is None:
-            return row
-        rest = {key: value for key, value in row.items() if key != "pixels"}
-        return {**rest, "latent": self.vae.encode(row["pixels"][None])[0]}
+        def encoded(pictures: Sequence[Tensor]) -> Tensor:
+            return self.networks.transport.to_device(torch.cat([vae.encode(pixels[None]) for pixels in pictures]))
+
+        references = reference_fields(encoded(each)[:, 0] for each in zip(*map(references_in, rows), strict=True))
+        latents = {"latent": encoded([row["pixels"] for row in rows])}
+        rest = [{key: value for key, value in row.items() if key not in ("pixels", *references)} for row in rows]
+        return self.networks.stacked(rest) | latents | references

@@ -2,24 +2,27 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from functools import partial
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
-from trainer.families.text import Fields, TextEncoder
+from trainer.adapters.targets import denoiser_targets
+from trainer.errors import BadInput
+from trainer.families.distillation import Distillation
+from trainer.families.files import FileLayout, SingleFile
+from trainer.families.jobs import Jobs
+from trainer.families.parts.autoencoder import Autoencoder, Size
+from trainer.families.parts.component import Component, Config, Configs, Fields
+from trainer.families.parts.text_encoder import TextEncoder, TextOptions
 from trainer.memory.blocks import Block
 from trainer.memory.quantisation import check_bitsandbytes_imports
+from trainer.memory.skeleton import skeleton_of
 from trainer.objectives import Objective
-
-Config = dict[str, Any]
-Configs = dict[str, Config]
-"""By component, as in a diffusers folder, and `model_index`."""
-
-Size = Literal["tiny", "narrow", "mid"]
-"""`tiny` is the least that works, `narrow` keeps every layer's name, `mid` is large enough to measure."""
+from trainer.recipe.schema import Base, Lora
 
 
 @dataclass(frozen=True)
@@ -29,22 +32,51 @@ class SamplingDefaults:
 
 
 class Family(ABC):
+    """A class is a family. An instance is one architecture of it, given by its configs."""
+
     name: ClassVar[str]
-    denoiser: ClassVar[str]
-    denoiser_class: ClassVar[str]
+    """Stored in LoRA files and summaries."""
+    label: ClassVar[str]
+    """In the list of supported models."""
+    denoiser_part: ClassVar[Component]
+    autoencoder: ClassVar[Autoencoder]
     encoders: ClassVar[tuple[TextEncoder, ...]]
     lora_presets: ClassVar[Mapping[str, tuple[str, ...]]]
+    """For each preset of `lora.targets`, the endings of the denoiser's layers. `kohya` may be left out."""
+    convolutional_layers: ClassVar[tuple[str, ...]] = ()
+    """The endings that `lora.conv_rank` adds: every layer of the blocks that are built around convolutions."""
+    architectures: ClassVar[Mapping[str, Configs]] = {}
+    """The published models' configs, so that they plan offline."""
+    hub_ids: ClassVar[Mapping[str, str]] = {}
+    """Lower-case hub ids, each with its key of `architectures`."""
+    reconstructed: ClassVar[Mapping[str, str]] = {}
+    """Keys of `architectures` whose real configs were not to be had, each with the parts: "transformer and VAE"."""
+    file_layout: ClassVar[type[FileLayout]] = FileLayout
+    jobs: ClassVar[Jobs] = Jobs()
     default_timesteps: ClassVar[str]
     published_dtype: ClassVar[torch.dtype]
     overflows_fp16: ClassVar[bool] = False
     uses_negative_prompt: ClassVar[bool] = True
+    groups_by_caption_length: ClassVar[bool] = False
+    """Captions keep their own lengths, and padding would change the result. So only equal ones share a pass."""
     modulation_sources: ClassVar[tuple[str, ...]] = ()
     """The modules that `modulation_input` runs."""
-    modulation_encoder: ClassVar[str | None] = None
-    """The text encoder whose output it reads."""
+    chained_modulation: ClassVar[tuple[str, ...]] = ()
+    """Endings of those `modulation_layers` that read the output of the one listed before, not `modulation_input`."""
+    modulation_fields: ClassVar[tuple[str, ...]] = ()
+    """The encoders' outputs that it reads, as `encoder.field`. Their size must not depend on the caption."""
 
     def __init__(self, configs: Configs) -> None:
         self.configs = configs
+
+    @classmethod
+    def component_names(cls) -> list[str]:
+        return [part.name for part in cls.parts()]
+
+    @classmethod
+    def parts(cls) -> list[Component]:
+        companions = (companion for encoder in cls.encoders for companion in encoder.companions)
+        return [cls.denoiser_part, cls.autoencoder, *cls.encoders, *companions]
 
     @classmethod
     @abstractmethod
@@ -84,11 +116,11 @@ class Family(ABC):
 
     @abstractmethod
     def tune(self, denoiser: nn.Module) -> None:
-        """Swaps in faster parts that compute the same thing."""
+        """Swaps in faster parts that compute the same thing, among them `replay.attention`. Drops idle ones."""
 
     @abstractmethod
     def predict(self, denoiser: nn.Module, latents: Tensor, time: Tensor, row: Fields, guidance: float) -> Tensor:
-        """`row` holds each encoder's outputs as `encoder.field`, and `size_ids`."""
+        """`row` holds each encoder's outputs as `encoder.field`, and the `framing_fields`."""
 
     @abstractmethod
     def scheduler(self, steps: int, width: int, height: int) -> Any:
@@ -99,12 +131,99 @@ class Family(ABC):
         """The same widths with at most three blocks in a row, from which preflight extrapolates."""
 
     @abstractmethod
-    def _small_denoiser(self, size: Size, configs: Configs) -> Config:
+    def small_denoiser(self, size: Size, configs: Configs) -> Config:
         """Overrides that make the denoiser small, given the small encoders' and VAE's configs."""
+
+    def lora_layers(self, denoiser: nn.Module, lora: Lora) -> list[str]:
+        """The names of those that `lora` adapts. Unless the family says otherwise, `kohya` is all of every block."""
+        presets = {"kohya": tuple(f"{block.name}.*" for block in self.blocks(denoiser)), **self.lora_presets}
+        return denoiser_targets(denoiser, lora, presets, self.convolutional_layers)
+
+    def with_base(self, base: Base, file: SingleFile | None = None) -> Self:
+        """With what the recipe's `base` and a single file's markers say of the model, where its configs may not."""
+        for key in ("prediction", "zero_terminal_snr"):
+            if getattr(base, key, None) is not None:
+                raise BadInput(f"base.{key} does not apply to {self.title}.", "Remove it.")
+        return self
+
+    @property
+    def licence(self) -> str | None:
+        """One line: the licence's name, and what it means for commercial use and for sharing a LoRA."""
+        return None
+
+    @property
+    def is_distilled(self) -> bool | None:
+        """Whether it is step-distilled. None if its configs cannot tell: a hub id or `base.distilled` then must."""
+        return False
+
+    def with_distilled(self, distilled: bool) -> Self:
+        """Told by a hub id or by the user. A family that cannot tell reads this key in `is_distilled`."""
+        return self.with_config("model_index", is_distilled=distilled)
+
+    @property
+    def distillation(self) -> Distillation | None:
+        """Of this architecture's step-distilled model. It is read only where `is_distilled`."""
+        return None
+
+    @property
+    def most_references(self) -> int:
+        """How many reference pictures a row may have. `predict` finds them with `references_in`."""
+        return 0
+
+    def as_first_released(self, options: TextOptions) -> Self:
+        """As version 0.1.0 took this model, so that a run which it began goes on unchanged."""
+        return self
+
+    def for_editing(self) -> Self:
+        """For a job that has references. A family that otherwise leaves their layers out keeps them here."""
+        return self
+
+    def check_text_options(self, options: TextOptions) -> None:
+        if options.clip_skip or options.clip_chunks > 1:
+            raise BadInput(f"data.clip_skip and data.clip_chunks do not apply to {self.title}.", "Remove them.")
+        room = min(encoder.capacity(self.configs[encoder.name], options) for encoder in self.encoders)
+        if room < 0:
+            raise BadInput(
+                f"data.max_text_tokens leaves no room for a caption: {self.title} adds "
+                f"{options.max_text_tokens - room} tokens of its own.",
+                "Raise it, or remove it.",
+            )
+
+    def framing_fields(self, original: tuple[int, int], top_left: tuple[int, int], size: tuple[int, int]) -> Fields:
+        """What the denoiser is told of a picture's size and crop. Sizes are (width, height)."""
+        return {}
+
+    def pass_key(self, row: Fields) -> Hashable:
+        """Rows with equal keys may share a pass: they can be stacked, and none changes another's result."""
+        masked = set()
+        if not self.groups_by_caption_length:
+            masked = {f"{encoder.name}.{field}" for encoder in self.encoders for field in encoder.masked_fields}
+        return frozenset((key, value.shape) for key, value in row.items() if key not in masked)
+
+    def padded(self, rows: Sequence[Fields]) -> list[Fields]:
+        """Rows that share a pass, brought to one shape."""
+        for encoder in self.encoders:
+            rows = encoder.padded(rows)
+        return list(rows)
+
+    def is_guided(self, guidance: float) -> bool:
+        """Whether each step of sampling also runs without the prompt."""
+        return self.uses_negative_prompt and guidance > 1
+
+    def guided(self, without: Tensor, prompted: Tensor, guidance: float) -> Tensor:
+        return without + guidance * (prompted - without)
+
+    def stock_prediction(self, denoiser: nn.Module, latents: Tensor, position: Tensor, batch: Fields) -> Tensor:
+        """The call that people write for an untuned denoiser, for the benchmark. `position` runs from 0 to 1."""
+        return self.predict(denoiser, latents, position, batch, 1.0)
 
     def model_time(self, timestep: Tensor, dtype: torch.dtype) -> Tensor:
         """A scheduler's timestep as `predict` takes it."""
         return timestep
+
+    def latent_dtype(self, compute: torch.dtype) -> torch.dtype:
+        """The type in which the stock pipeline draws its noise, and keeps the latents between steps."""
+        return compute
 
     def vae_dtype(self, compute: torch.dtype) -> torch.dtype:
         return torch.float32
@@ -129,32 +248,36 @@ class Family(ABC):
         return self.pixel_multiple
 
     @property
+    def denoiser(self) -> str:
+        return self.denoiser_part.name
+
+    @property
     def components(self) -> list[str]:
-        return [self.denoiser, "vae", *(encoder.name for encoder in self.encoders)]
+        return self.component_names()
+
+    @property
+    def files(self) -> FileLayout:
+        return self.file_layout(self.configs)
 
     @property
     def vae_scale(self) -> int:
-        return int(2 ** (len(self.configs["vae"]["block_out_channels"]) - 1))
+        return self.autoencoder.scale(self.configs[self.autoencoder.name])
 
     def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
-        return self.configs["vae"]["latent_channels"], height // self.vae_scale, width // self.vae_scale
+        channels = self.autoencoder.channels(self.configs[self.autoencoder.name])
+        return channels, height // self.vae_scale, width // self.vae_scale
+
+    def part(self, component: str) -> Component:
+        return next(part for part in self.parts() if part.name == component)
 
     def build(self, component: str) -> nn.Module:
         """A component with fresh weights, on the default device."""
-        import diffusers
-
-        config = copy.deepcopy(self.configs[component])
-        for encoder in self.encoders:
-            if encoder.name == component:
-                return encoder.build(config).eval()
-        model_class = getattr(diffusers, self.denoiser_class if component == self.denoiser else "AutoencoderKL")
-        return model_class.from_config(config).eval()
+        return self.part(component).build(copy.deepcopy(self.configs[component])).eval()
 
     def skeleton(self, component: str) -> nn.Module:
-        """A frozen component whose parameters have shapes and no values."""
+        """A frozen component. What its files would supply has shapes and no values."""
         check_bitsandbytes_imports()
-        with torch.device("meta"):
-            return self.build(component).requires_grad_(False)
+        return skeleton_of(partial(self.build, component))
 
     def with_config(self, component: str, **changes: Any) -> Self:
         return type(self)({**self.configs, component: {**self.configs[component], **changes}})
@@ -166,14 +289,9 @@ class Family(ABC):
             # Widths differ, so that one encoder's output cannot pass for the other's.
             width = (128 if size == "mid" else 16) + 16 * index
             configs[encoder.name].update(encoder.small_config(width, keep_depth=size == "narrow"))
-        levels = 2 if size == "tiny" else len(configs["vae"]["block_out_channels"])
-        configs["vae"].update(
-            block_out_channels=[32 if size == "mid" else 8] * levels,
-            down_block_types=["DownEncoderBlock2D"] * levels,
-            up_block_types=["UpDecoderBlock2D"] * levels,
-            layers_per_block=1,
-            norm_num_groups=4,
-            sample_size={"tiny": 16, "narrow": 128, "mid": 256}[size],
-        )
-        configs[self.denoiser].update(self._small_denoiser(size, configs))
+            for companion, overrides in encoder.small_companions(width).items():
+                configs[companion].update(overrides)
+        vae = configs[self.autoencoder.name]
+        vae.update(self.autoencoder.small_config(vae, size))
+        configs[self.denoiser].update(self.small_denoiser(size, configs))
         return type(self)(configs)

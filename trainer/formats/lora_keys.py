@@ -7,21 +7,24 @@ from dataclasses import dataclass
 from torch import nn
 
 from trainer.families.base import Family
-from trainer.formats.original_names import Place, denoiser_place
+from trainer.families.parts.component import OriginalLayer
+from trainer.families.parts.text_encoder import TextEncoder
+
+LOKR_ROLES = ("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b", "lokr_t2")
 
 _ROLES = {
-    "down": r"\.lora_A(\.\w+)?\.weight|[._]lora(_linear_layer)?[._]down\.weight",
-    "up": r"\.lora_B(\.\w+)?\.weight|[._]lora(_linear_layer)?[._]up\.weight",
+    "down": r"\.lora_A(\.\w+)?\.weight|[._]lora(_linear_layer)?[._]down\.weight|\.down\.weight|\.lora_A",
+    "up": r"\.lora_B(\.\w+)?\.weight|[._]lora(_linear_layer)?[._]up\.weight|\.up\.weight|\.lora_B",
     "alpha": r"\.alpha",
     "magnitude": r"\.dora_scale|\.lora_magnitude_vector(\.\w+){0,2}",
+    **{role: rf"\.{role}(\.\w+)?" for role in LOKR_ROLES},
 }
 _KEY = re.compile("(?P<stem>.+?)(?:" + "|".join(f"(?P<{role}>{ending})" for role, ending in _ROLES.items()) + ")")
-_OWNERS = {
-    "text_encoder_2": re.compile(r"(text_encoder_2|lora_te2)_(text_model_)?"),
-    "text_encoder": re.compile(r"(text_encoder|lora_te1?)_(text_model_)?"),
-}
-# Flux has layers that begin with `transformer_blocks`, which is not the prefix `transformer.`.
-_DENOISER_PREFIX = re.compile(r"((lora_)?(unet|transformer(?!_blocks))_|lycoris_|diffusion_model_|base_model_model_)*")
+_OWNERS = {"text_encoder_2": "(text_encoder_2|lora_te2)_", "text_encoder": "(text_encoder|lora_te1?)_"}
+# Denoisers have layers that begin with `transformer_blocks`, which is not the prefix `transformer.`.
+_DENOISER_PREFIX = re.compile(
+    r"((lora_)?(unet|transformer(?!_blocks))_|lycoris_|(model_)?diffusion_model_|base_model_model_)*"
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Target:
 
     layer: str
     shape: tuple[int, ...]
-    place: Place
+    place: OriginalLayer
 
 
 def split_key(key: str) -> tuple[str, str] | None:
@@ -42,9 +45,11 @@ def split_key(key: str) -> tuple[str, str] | None:
 def locate(stem: str, family: Family) -> tuple[str, str]:
     """The component, and the layer's name as `targets_by_name` spells it."""
     flat = flatten(stem).replace("_processor_", "_")
-    for component, prefix in _OWNERS.items():
-        if match := prefix.match(flat):
-            return component, re.sub(r"_to_(q|k|v|out)$", r"_\1_proj", flat[match.end() :])
+    for component, usual in _OWNERS.items():
+        others = map(flatten, family.files.lora_prefixes.get(component, ()))
+        if match := re.match("|".join([usual, *others]), flat):
+            encoder = next((each for each in family.encoders if each.name == component), None)
+            return component, encoder.lora_layer(flat[match.end() :]) if encoder else flat
     return family.denoiser, re.sub(r"_to_out$", "_to_out_0", _DENOISER_PREFIX.sub("", flat, count=1))
 
 
@@ -52,20 +57,17 @@ def targets_by_name(family: Family, component: str) -> dict[str, list[Target]]:
     """Under diffusers' names and the original ones. Empty for a component that takes no LoRA."""
     if component not in (family.denoiser, *(encoder.name for encoder in family.encoders if encoder.trainable)):
         return {}
-    targets = defaultdict(list)
+    targets, part = defaultdict(list), family.part(component)
     for layer, module in family.skeleton(component).named_modules():
         if isinstance(module, nn.Linear | nn.Conv2d):
-            own = Place(layer.removeprefix("text_model."))
-            for place in {own, denoiser_place(family, layer) if component == family.denoiser else own}:
+            own = OriginalLayer(layer)
+            if isinstance(part, TextEncoder):
+                places = {OriginalLayer(part.lora_layer(flatten(layer)))}
+            else:
+                places = {own, family.files.original_layer(layer), *family.files.other_lora_layers(layer)}
+            for place in places:
                 targets[flatten(place.name)].append(Target(layer, tuple(module.weight.shape), place))
     return dict(targets)
-
-
-def saved_name(family: Family, component: str, layer: str) -> str:
-    """Files keep the `text_model.` that transformers 5 dropped from some of CLIP's names."""
-    if component == family.denoiser or layer.startswith(("text_model.", "text_projection")):
-        return layer
-    return f"text_model.{layer}"
 
 
 def flatten(name: str) -> str:

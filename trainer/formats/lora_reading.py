@@ -12,18 +12,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.adapters.adapter import Adapter, LayerUpdate
+from trainer.adapters.low_rank import LowRank
 from trainer.errors import BadInput
+from trainer.events import warn
 from trainer.families.base import Family
 from trainer.files import read_text
+from trainer.formats import lokr_files
 from trainer.formats.lora_keys import Target, locate, split_key, targets_by_name
 from trainer.formats.metadata import ADAPTER_CONFIG, DORA_FOR_COMFY, FAMILY
-from trainer.lora.adapter import Adapter, LayerUpdate
+from trainer.run_files import DIFFUSERS_FILE, lora_of_run
 from trainer.weights import open_safetensors
 
-DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
-KOHYA_FILE = "lora.kohya.safetensors"
 _PEFT_FILE, _PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _LARGEST_CONFIG = 10_000_000
+_BUNDLED = "bundle_emb."
+"""Textual inversions for A1111, which act only where a prompt names them."""
 _SAME_BASE = "Use it with the base model that it was trained on."
 
 
@@ -33,35 +37,47 @@ def lora_file(path: Path) -> Path:
         if path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt"):
             raise BadInput(f"{path} is a pickle, which can run code when loaded.", "Use the LoRA's .safetensors file.")
         return path
-    for name in (DIFFUSERS_FILE, _PEFT_FILE, KOHYA_FILE):
+    for name in (DIFFUSERS_FILE, _PEFT_FILE):
         if (path / name).is_file():
             return path / name
+    if found := lora_of_run(path):
+        return found
     raise BadInput(
         f"{path} holds no {DIFFUSERS_FILE}.",
-        "Name a LoRA's file, a finished LoRA run, or one of a run's checkpoints/step-N folders.",
+        "Name a LoRA's file, a LoRA run that has saved a checkpoint, or one of its checkpoint folders.",
     )
 
 
 def read_lora(path: Path, family: Family) -> Adapter:
-    """Uses every key or refuses the file. The tensors are fp32 copies on the CPU."""
+    """Uses every key, but for bundled embeddings, or refuses the file. The tensors are fp32 copies on the CPU."""
     path = lora_file(path)
     entries, metadata = _read_entries(path, family)
-    settings, targets = _peft_settings(path, metadata), cache(partial(targets_by_name, family))
+    settings, targets = peft_settings(path, metadata), cache(partial(targets_by_name, family))
     adapter: Adapter = {}
     for stem, entry in entries.items():
         component, name = locate(stem, family)
+        if frozen := next((each for each in family.encoders if each.name == component and not each.trainable), None):
+            if "magnitude" not in entry and any(not entry[role].any() for role in entry.keys() - {"alpha"}):
+                continue  # attached by its trainer, and never trained
+            raise BadInput(
+                f"{path} also changes the {component} ({frozen.class_name}), to which fitbooth applies no LoRA.",
+                f"Use a copy without that encoder's tensors, such as {stem}. ComfyUI loads the file as it is.",
+            )
         if name not in targets(component):
             raise BadInput(f"{path} changes {stem}, which is no layer that takes a LoRA in {family.title}.", _SAME_BASE)
-        _check_entry(path, family, stem, entry, targets(component)[name][0])
-        rank = len(entry["down"])
-        try:
-            scale = entry["alpha"].item() / rank if "alpha" in entry else _peft_scale(settings, component, stem, rank)
-        except (TypeError, AttributeError, re.error):
-            raise _damaged_settings(path) from None
+        is_lokr = lokr_files.is_lokr(entry)
+        if not is_lokr:
+            _check_entry(path, family, stem, entry, targets(component)[name][0])
         for target in targets(component)[name]:
             if target.layer in adapter.get(component, {}):
                 raise BadInput(f"{path} changes {target.layer} twice, under two names.", "Use the original LoRA file.")
-            if update := _update(entry, scale, target):
+            update: LayerUpdate | None
+            if is_lokr:
+                update = lokr_files.read_entry(path, stem, entry, target)
+                update = update.scaled(_scale(path, settings, component, stem, entry))
+            else:
+                update = _update(entry, _scale(path, settings, component, stem, entry), target)
+            if update:
                 adapter.setdefault(component, {})[target.layer] = update
     if not adapter:
         raise BadInput(f"{path} changes no layer.", "Check that it is the right file.")
@@ -74,11 +90,13 @@ def _read_entries(path: Path, family: Family) -> tuple[dict[str, dict[str, Tenso
         raise BadInput(f"{path} is a LoRA for {metadata[FAMILY]}, and this model is {family.title}.", _SAME_BASE)
     if DORA_FOR_COMFY in metadata:
         raise BadInput(f"{path} holds DoRA magnitudes rescaled for ComfyUI.", f"Use the run's {DIFFUSERS_FILE}.")
-    parts = {key: split_key(key) for key in tensors}
+    if embeddings := sorted({key.split(".")[1] for key in tensors if key.startswith(_BUNDLED)}):
+        warn(f"{path} comes with embeddings ({', '.join(embeddings)}), which are left out. Only its LoRA is used.")
+    parts = {key: split_key(key) for key in tensors if not key.startswith(_BUNDLED)}
     if unknown := [key for key, part in parts.items() if part is None]:
         raise BadInput(
             f"{path} holds {len(unknown)} tensors that are not part of a LoRA, such as {unknown[0]}.",
-            "Use a plain LoRA, LoCon or DoRA; not LoHa, LoKr, an embedding or a whole model.",
+            "Use a plain LoRA, LoCon, DoRA or LoKr; not LoHa, an embedding or a whole model.",
         )
     entries: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, part in parts.items():
@@ -86,6 +104,8 @@ def _read_entries(path: Path, family: Family) -> tuple[dict[str, dict[str, Tenso
         stem, role = part
         if role in entries[stem]:
             raise BadInput(f"{path} holds more than one adapter for {stem}.", "Save each adapter in its own file.")
+        if role != "alpha" and not tensors[key].dtype.is_floating_point:
+            raise BadInput(f"{path} is quantised to integers, as in {key}.", "Use the original LoRA file.")
         entries[stem][role] = tensors[key].read().to(torch.float32, copy=True)
         if not entries[stem][role].isfinite().all():
             raise BadInput(f"{path} has NaN or infinite values in {key}.", "Use an earlier checkpoint.")
@@ -115,6 +135,13 @@ def _check_entry(path: Path, family: Family, stem: str, entry: Mapping[str, Tens
             )
 
 
+def _scale(path: Path, settings: Mapping[str, Any], component: str, stem: str, entry: Mapping[str, Tensor]) -> float:
+    if lokr_files.is_lokr(entry):
+        return lokr_files.alpha_scale(entry) if "alpha" in entry else peft_scale(path, settings, component, stem, None)
+    rank = len(entry["down"])
+    return entry["alpha"].item() / rank if "alpha" in entry else peft_scale(path, settings, component, stem, rank)
+
+
 def _update(entry: Mapping[str, Tensor], scale: float, target: Target) -> LayerUpdate | None:
     down, up = entry["down"].reshape(-1, *target.shape[1:]), target.place.take(entry["up"].flatten(1)) * scale
     magnitude = target.place.take(entry["magnitude"].flatten()).clone() if "magnitude" in entry else None
@@ -125,10 +152,10 @@ def _update(entry: Mapping[str, Tensor], scale: float, target: Target) -> LayerU
             return None
         used[0] = True
     up = up[:, used].contiguous()
-    return LayerUpdate(down[used], up.reshape(*up.shape, *[1] * (down.ndim - 2)), magnitude)
+    return LowRank(down[used], up.reshape(*up.shape, *[1] * (down.ndim - 2)), magnitude)
 
 
-def _peft_settings(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
+def peft_settings(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
     text = metadata.get(ADAPTER_CONFIG, "{}")
     if path.name == _PEFT_FILE:
         text = read_text(path.with_name(_PEFT_CONFIG), _LARGEST_CONFIG)
@@ -142,13 +169,26 @@ def _damaged_settings(path: Path) -> BadInput:
     return BadInput(f"The adapter settings of {path} are damaged.", "Download or copy it again.")
 
 
-def _peft_scale(settings: Mapping[str, Any], component: str, stem: str, rank: int) -> float:
+def peft_scale(path: Path, settings: Mapping[str, Any], component: str, stem: str, rank: int | None) -> float:
+    """Of a layer for which the file holds no alpha tensor. A LoKr gives no `rank`: the settings have it."""
+    try:
+        return _scale_in(settings, component, stem, rank)
+    except (TypeError, AttributeError, ZeroDivisionError, re.error):
+        raise _damaged_settings(path) from None
+
+
+def _scale_in(settings: Mapping[str, Any], component: str, stem: str, rank: int | None) -> float:
     def setting(name: str) -> Any:
         return settings.get(f"{component}.{name}", settings.get(name))
 
-    if (alpha := setting("lora_alpha")) is None:
+    def for_this_layer(key: str, usual: Any) -> Any:
+        layer = stem.removeprefix(f"{component}.").removeprefix("base_model.model.")
+        patterns = setting(key) or {}
+        return next((value for each, value in patterns.items() if re.fullmatch(rf"(.*\.)?({each})", layer)), usual)
+
+    if (alpha := setting("alpha" if rank is None else "lora_alpha")) is None:
         return 1.0
-    layer = stem.removeprefix(f"{component}.").removeprefix("base_model.model.")
-    patterns = setting("alpha_pattern") or {}
-    alpha = next((value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", layer)), alpha)
+    alpha = for_this_layer("alpha_pattern", alpha)
+    if rank is None:
+        return alpha / for_this_layer("rank_pattern", setting("r"))
     return alpha / (math.sqrt(rank) if setting("use_rslora") else rank)

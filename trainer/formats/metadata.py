@@ -7,8 +7,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from trainer.errors import BadInput
-from trainer.families import recognise
 from trainer.families.base import Family
+from trainer.families.registry import recognise
 from trainer.files import SAFETENSORS_SUFFIXES
 
 FAMILY = "fitbooth.family"
@@ -18,31 +18,14 @@ DORA_FOR_COMFY = "fitbooth.dora_for_comfy"
 ADAPTER_CONFIG = "lora_adapter_metadata"
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-# By the family's title: modelspec's name for it, and kohya's.
-_ARCHITECTURES = {
-    "SD 1.x": ("stable-diffusion-v1", "sd_v1"),
-    "SD 2.x": ("stable-diffusion-v2-512", "sd_v2"),
-    "SDXL": ("stable-diffusion-xl-v1-base", "sdxl_base_v1-0"),
-    "Flux.1-dev": ("flux-1-dev", "flux1"),
-    "Flux.1-schnell": ("flux-1-schnell", "flux1"),
-}
 
 
 def lora_metadata(family: Family, base_model: str, trigger: str | None, title: str, resolution: int) -> dict[str, str]:
-    architecture, version = _ARCHITECTURES[family.title]
-    velocity = family.configs["scheduler"].get("prediction_type") == "v_prediction"
-    if velocity and family.name == "sd":
-        architecture, version = architecture.replace("512", "768-v"), f"{version}_v"
-    flux = family.name == "flux"
     metadata = {
         "modelspec.sai_model_spec": "1.0.0",
-        "modelspec.architecture": f"{architecture}/lora",
-        "modelspec.implementation": "https://github.com/black-forest-labs/flux" if flux else "sgm",
+        **family.files.lora_metadata(),
         "modelspec.title": title,
         "modelspec.resolution": f"{resolution}x{resolution}",
-        "ss_base_model_version": version,
-        "ss_v2": str(family.title == "SD 2.x"),
-        "ss_network_module": "networks.lora_flux" if flux else "networks.lora",
         # A1111 writes this name into prompts as <lora:NAME:1>.
         "ss_output_name": re.sub(r"[<>:]", "_", title),
         "ss_sd_model_name": public_name(base_model),
@@ -51,12 +34,19 @@ def lora_metadata(family: Family, base_model: str, trigger: str | None, title: s
         BASE_MODEL: public_name(base_model),
         CONFIGS: json.dumps(_without_paths(family.configs)),
     }
-    if not flux:
-        metadata["modelspec.prediction_type"] = "v" if velocity else "epsilon"
     if trigger:
         metadata["modelspec.trigger_phrase"] = trigger
         metadata["ss_tag_frequency"] = json.dumps({"subject": {trigger: 1}})
     return metadata
+
+
+def checkpoint_metadata(family: Family, title: str, lora: Mapping[str, str]) -> dict[str, str]:
+    """For a whole model's file. `lora` is the metadata of the LoRA that was merged into it, if any."""
+    metadata = {key: value for key, value in family.files.lora_metadata().items() if key.startswith("modelspec.")}
+    metadata |= {key: lora[key] for key in ("modelspec.trigger_phrase", "modelspec.resolution") if key in lora}
+    if architecture := metadata.get("modelspec.architecture"):
+        metadata["modelspec.architecture"] = architecture.removesuffix("/lora")
+    return metadata | {"modelspec.sai_model_spec": "1.0.0", "modelspec.title": title}
 
 
 def public_name(model: str) -> str:

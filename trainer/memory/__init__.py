@@ -1,1 +1,1 @@
-"""The levers that make a run fit, each outside the model that it acts on."""
+"""The techniques that make a run fit, each outside the model that it acts on."""

@@ -1,4 +1,4 @@
-"""A model's repeated blocks, and which of them each lever takes first."""
+"""A model's repeated blocks, and which of them checkpointing and streaming take first."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,25 +1,21 @@
 """Compiling the repeated blocks. Blocks of one kind share their code."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 
 import torch
 
-from trainer.memory.runner import BlockRunner
-
-# Per kind of block: with and without gradients, the first block, each width, then a dynamic shape for buckets.
-_VARIANTS = 128
+# Per kind of block: with and without gradients, the first block, each width and layout, and one row or several.
+_VARIANTS = 256
 
 
-def compile_blocks(runners: Iterable[BlockRunner]) -> None:
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _VARIANTS)
-    for runner in runners:
-        runner.training_forward = torch.compile(runner.plain)
+def compiled(forward: Callable, shapes_vary: bool) -> Callable:
+    """With `shapes_vary`, the first compilation serves every bucket."""
+    from torch._inductor import config as inductor
+    from torch.fx.experimental import _config as shapes
 
-
-def why_no_compiler(device: torch.device) -> str | None:
-    """Compiles one small function, and returns the reason if that fails."""
-    try:
-        torch.compile(lambda values: values.sin() + 1)(torch.zeros(8, device=device))
-    except Exception as error:  # each backend has its own error for a missing toolchain
-        return next(iter(str(error).strip().splitlines()), type(error).__name__)
-    return None
+    limits = torch._dynamo.config
+    limits.recompile_limit = max(limits.recompile_limit, _VARIANTS)
+    limits.accumulated_recompile_limit = max(limits.accumulated_recompile_limit, _VARIANTS)
+    shapes.use_duck_shape = False  # or a square first bucket would tie height to width
+    inductor.fallback_random = True  # dropout then draws as on the plain path, and again in a replay
+    return torch.compile(forward, dynamic=shapes_vary)

@@ -1,4 +1,4 @@
-"""A frozen linear layer, in whatever form its weight is kept, with an optional low-rank update."""
+"""A frozen linear layer, in whatever form its weight is kept."""
 
 from typing import Any
 
@@ -7,42 +7,62 @@ from torch import Tensor, nn
 
 from trainer.memory import replay
 from trainer.memory.quantisation import expand
+from trainer.weights import times_scales
 
 
 class FrozenLinear(nn.Linear):
+    """Besides `forward`, it offers its two products outside autograd, for an adapter to fuse with its own."""
+
     form = "plain"
     """Any other form keeps the weight in `packed`, where no library's check of `weight.dtype` finds it."""
     is_tail = False
     packed: Tensor
+    scales: Tensor
+    """In the form "scaled", one for each row of the fp8 values in `packed`."""
+
+    @property
+    def output_is_unused(self) -> bool:
+        return self.is_tail and replay.tails_are_unused()
 
     def dense_weight(self, dtype: torch.dtype) -> Tensor:
         if self.form == "plain":
             return self.weight
+        if self.form == "scaled":
+            return times_scales(self.packed, self.scales).to(dtype)
         return expand(self.packed, self.form, (self.out_features, self.in_features), dtype)
 
+    def product(self, rows: Tensor) -> Tensor:
+        if self.output_is_unused:
+            return rows.new_zeros(len(rows), self.out_features)
+        return nn.functional.linear(rows, self.dense_weight(rows.dtype), self.bias)
+
+    def input_gradient(self, gradient: Tensor) -> Tensor:
+        return gradient @ self.dense_weight(gradient.dtype)
+
     def forward(self, input: Tensor) -> Tensor:
-        if self.form == "plain" and not self.is_tail:
-            return nn.functional.linear(input, self.weight, self.bias)
-        return self.updated(input, None, None, 0.0)
-
-    def updated(self, input: Tensor, down: Tensor | None, up: Tensor | None, scale: float) -> Tensor:
-        """The layer's output with `scale * up @ down` added to its weight."""
-        if torch.compiler.is_compiling() and self.form != "plain":
-            # The compiler would be free to save the expanded weight.
-            return _uncompiled(self, input, down, up, scale)
-        if torch.compiler.is_compiling():
-            if self.is_tail and replay.tails_are_unused():
-                output = _OnlyBackward.apply(input, self.weight)
-            else:
-                output = nn.functional.linear(input, self.weight, self.bias)
-            if down is None or up is None:
-                return output
-            return output + (input @ down.to(input.dtype).T) @ (up * scale).to(input.dtype).T
-        rows = input.reshape(-1, self.in_features)
-        return _Product.apply(rows, down, up, self, scale).view(*input.shape[:-1], self.out_features)
+        if self.form != "plain":
+            return _expanding(self, input)
+        if self.output_is_unused:
+            return _OnlyBackward.apply(input, self.weight)
+        return nn.functional.linear(input, self.weight, self.bias)
 
 
-_uncompiled = torch._disable_dynamo(FrozenLinear.updated)
+@torch._disable_dynamo  # the compiler would be free to save the expanded weight
+def _expanding(layer: FrozenLinear, input: Tensor) -> Tensor:
+    return _Expanding.apply(input.reshape(-1, layer.in_features), layer).view(*input.shape[:-1], layer.out_features)
+
+
+class _Expanding(torch.autograd.Function):
+    """Expands the weight again in backward, rather than saving it."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, layer: FrozenLinear) -> Tensor:
+        ctx.layer = layer
+        return layer.product(rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.layer.input_gradient(gradient), None
 
 
 class _OnlyBackward(torch.autograd.Function):
@@ -56,37 +76,3 @@ class _OnlyBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient @ ctx.saved_tensors[0], None
-
-
-class _Product(torch.autograd.Function):
-    """Saves no expanded weight and no fp32 activation, and adds the update in place both ways."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, down: Tensor | None, up: Tensor | None, layer: Any, scale: float) -> Tensor:
-        ctx.layer, ctx.scale = layer, scale
-        unused = layer.is_tail and replay.tails_are_unused()
-        if unused:
-            output = rows.new_zeros(len(rows), layer.out_features)
-        else:
-            output = nn.functional.linear(rows, layer.dense_weight(rows.dtype), layer.bias)
-        if down is not None and up is not None:
-            low = rows @ down.to(rows.dtype).T
-            ctx.save_for_backward(rows, low, down, up)
-            if not unused:
-                output.addmm_(low, up.to(rows.dtype).T, alpha=scale)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        dtype, saved = gradient.dtype, ctx.saved_tensors
-        to_rows = gradient @ ctx.layer.dense_weight(dtype) if ctx.needs_input_grad[0] else None
-        if not saved:
-            return to_rows, None, None, None, None
-        rows, low, down, up = saved
-        to_low = gradient @ up.to(dtype)
-        if to_rows is not None:
-            to_rows.addmm_(to_low, down.to(dtype), alpha=ctx.scale)
-        to_down, to_up = (to_low.T @ rows).float(), (gradient.T @ low).float()
-        if ctx.scale != 1:
-            to_down, to_up = to_down.mul_(ctx.scale), to_up.mul_(ctx.scale)
-        return to_rows, to_down, to_up, None, None

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.memory.transport import Transport
+from trainer.devices.transport import Transport
+from trainer.memory.loading import load_weight
 from trainer.weights import LazyTensor
 
 WINDOW_BYTES = 256 << 20
@@ -21,12 +22,19 @@ class Lookup(nn.Module):
 
 class Modulation:
     def __init__(
-        self, denoiser: nn.Module, names: Sequence[str], sources: Mapping[Tensor, LazyTensor], dtype: torch.dtype
+        self,
+        denoiser: nn.Module,
+        names: Sequence[str],
+        sources: Mapping[Tensor, LazyTensor],
+        dtype: torch.dtype,
+        chained: tuple[str, ...] = (),
     ) -> None:
+        """A layer whose name has one of the `chained` endings reads the output of the one before it."""
         layers: list[Any] = [denoiser.get_submodule(name) for name in names]
-        self._weights = [(sources[layer.weight], sources[layer.bias]) for layer in layers]
+        self._weights = [[sources[each] for each in (layer.weight, layer.bias) if each is not None] for layer in layers]
         self._widths = [layer.out_features for layer in layers]
         self._lookups = {name: Lookup() for name in names}
+        self._feeds_next = [*(name.endswith(chained) for name in names[1:]), False]
         self._dtype = dtype
         self.elsewhere: dict[str, Transport] = {}
         """The layers whose blocks are on another card."""
@@ -44,11 +52,16 @@ class Modulation:
     def compute(self, inputs: Tensor, transport: Transport) -> Tensor:
         """Every layer's output for each row of `inputs`, side by side, on the host."""
         table = transport.host_empty([len(inputs), self.width], self._dtype)
-        for columns, layer in zip(table.split(self._widths, dim=1), self._weights, strict=True):
-            columns.copy_(nn.functional.linear(inputs, *(transport.to_device(t.read(), self._dtype) for t in layer)))
+        given = inputs
+        for index, (columns, layer) in enumerate(zip(table.split(self._widths, dim=1), self._weights, strict=True)):
+            given = nn.functional.linear(given, *(load_weight(t, transport, self._dtype) for t in layer))
+            columns.copy_(given)
+            if not self._feeds_next[index]:
+                given = inputs
         return table
 
     def select(self, rows: Tensor) -> None:
         """Sets what the next forward and backward pass looks up."""
+        rows = rows.clone()  # a view would keep its whole batch alive after the pass
         for (name, lookup), columns in zip(self._lookups.items(), rows.split(self._widths, dim=1), strict=True):
             lookup.value = self.elsewhere[name].to_device(columns) if name in self.elsewhere else columns

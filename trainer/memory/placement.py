@@ -7,16 +7,17 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from trainer.devices.transport import Transport
 from trainer.memory import quantisation
 from trainer.memory.blocks import Block
 from trainer.memory.linear import FrozenLinear
+from trainer.memory.loading import load_weight
 from trainer.memory.runner import BlockRunner
-from trainer.memory.streaming import Cargo, Streamer
-from trainer.memory.transport import Transport
-from trainer.weights import LazyTensor
+from trainer.memory.streaming import ParameterSlot, Streamer
+from trainer.weights import LazyTensor, is_fp8
 
 Sources = Mapping[Tensor, LazyTensor]
-"""Where each of a skeleton's parameters gets its values. Keyed by the parameter, which outlives any renaming."""
+"""Where each of a skeleton's stored tensors gets its values. Keyed by the tensor, which outlives any renaming."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlacedModel:
     module: nn.Module
     runners: dict[str, BlockRunner]
     streamer: Streamer | None
@@ -46,18 +47,18 @@ def place(
     layout: Layout,
     transport: Transport,
     after_block: Callable[[nn.Module], None] = lambda block: None,
-) -> Placed:
+) -> PlacedModel:
     """The last change to a model: it covers every parameter and buffer that the model has by now."""
-    cargo = list_cargo(module, sources, blocks, layout, transport)
+    slots = parameter_slots(module, sources, blocks, layout, transport)
     runners = {block.name: BlockRunner(module.get_submodule(block.name)) for block in blocks}
     loaded: dict[LazyTensor, nn.Parameter] = {}
-    for name, items in cargo.items():
+    for name, items in slots.items():
         card = layout.elsewhere.get(name, transport)
         for item in items:
             trained = _is_trained(item)
             if trained or name not in layout.streamed:
                 if item.tensor not in loaded:
-                    values = card.to_device(item.tensor.read(), item.tensor.dtype)
+                    values = load_weight(item.tensor, card, item.tensor.dtype)
                     loaded[item.tensor] = nn.Parameter(values, requires_grad=trained)
                 setattr(item.owner, item.attribute, loaded[item.tensor])
         if name in layout.elsewhere:
@@ -67,22 +68,25 @@ def place(
             after_block(module.get_submodule(name))
     for block_name, _, owner in _modules_by_block(module, blocks):
         for attribute, buffer in list(owner.named_buffers(recurse=False)):
-            setattr(owner, attribute, layout.elsewhere.get(block_name, transport).to_device(buffer))
+            values, dtype = buffer, buffer.dtype
+            if buffer in sources:
+                values, dtype = sources[buffer].read(), layout.dtype if buffer.is_floating_point() else buffer.dtype
+            setattr(owner, attribute, layout.elsewhere.get(block_name, transport).to_device(values, dtype))
     streamed = [block.name for block in blocks if block.name in layout.streamed]
     if not streamed:
-        return Placed(module, runners, None)
-    frozen = [[item for item in cargo[name] if not _is_trained(item)] for name in streamed]
+        return PlacedModel(module, runners, None)
+    frozen = [[item for item in slots[name] if not _is_trained(item)] for name in streamed]
     streamer = Streamer(frozen, transport, layout.from_disk)
     for index, name in enumerate(streamed):
         runners[name].fetch = partial(streamer.fetch, index)
-    return Placed(module, runners, streamer)
+    return PlacedModel(module, runners, streamer)
 
 
-def list_cargo(
+def parameter_slots(
     module: nn.Module, sources: Sources, blocks: Sequence[Block], layout: Layout, transport: Transport
-) -> dict[str, list[Cargo]]:
+) -> dict[str, list[ParameterSlot]]:
     """Settles each parameter's final form. By block, with the rest of the model under the empty name."""
-    cargo: dict[str, list[Cargo]] = {"": [], **{block.name: [] for block in blocks}}
+    slots: dict[str, list[ParameterSlot]] = {"": [], **{block.name: [] for block in blocks}}
     tails = {f"{block.name}.{tail}" for block in blocks for tail in block.tails}
     for block_name, name, owner in _modules_by_block(module, blocks):
         name = name.removesuffix(".base_layer")
@@ -100,8 +104,12 @@ def list_cargo(
                 if owner.form != "plain":
                     owner.register_parameter("weight", None)
                     owner.packed, attribute = parameter, "packed"
-            cargo[block_name].append(Cargo(owner, attribute, tensor))
-    return cargo
+                if owner.form == "scaled":
+                    assert source.scaled
+                    owner.scales = nn.Parameter(parameter.new_empty(source.scaled.scales.shape), requires_grad=False)
+                    slots[block_name].append(ParameterSlot(owner, "scales", source.scaled.scales))
+            slots[block_name].append(ParameterSlot(owner, attribute, tensor))
+    return slots
 
 
 def _stored_form(
@@ -111,15 +119,17 @@ def _stored_form(
     if form != "none" and may_quantise and quantisation.can_quantise(source.shape):
 
         def read() -> Tensor:
-            return quantisation.quantise(transport.to_device(source.read(), layout.dtype), form)
+            return quantisation.quantise(load_weight(source, transport, layout.dtype), form)
 
         return form, LazyTensor((quantisation.packed_bytes(form, source.shape),), torch.uint8, read)
+    if source.scaled and is_fp8(source.stored_dtype):
+        return "scaled", source.scaled.values
     if layout.compact and source.dtype.itemsize < layout.dtype.itemsize:
         return "compact", source
     return "plain", LazyTensor(source.shape, layout.dtype, source.read)
 
 
-def _is_trained(item: Cargo) -> bool:
+def _is_trained(item: ParameterSlot) -> bool:
     return bool(getattr(item.owner, item.attribute).requires_grad)
 
 

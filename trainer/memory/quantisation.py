@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.errors import BadInput
+from trainer.text import first_line
 
 NF4_BLOCK = 64
 
@@ -30,9 +31,8 @@ def check_bitsandbytes_imports() -> None:
 
 
 def broken_bitsandbytes(error: Exception) -> BadInput:
-    reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
     return BadInput(
-        f"bitsandbytes does not work here: {reason}",
+        f"bitsandbytes does not work here: {first_line(error)}",
         "Run `pip install --upgrade --force-reinstall --no-deps bitsandbytes`, or do without it: "
         "optimizer.name=adamw memory.quantize=none.",
     )
@@ -47,6 +47,7 @@ def packed_bytes(form: str, shape: tuple[int, ...]) -> int:
 
 
 def quantise(weight: Tensor, form: str) -> Tensor:
+    """One byte tensor: the fp32 scales, then the values. `form` is `nf4` or `int8`."""
     functions = bitsandbytes_functions()
     if form == "nf4":
         values, state = functions.quantize_4bit(weight, blocksize=NF4_BLOCK, quant_type="nf4")
@@ -57,6 +58,7 @@ def quantise(weight: Tensor, form: str) -> Tensor:
 
 
 def expand(packed: Tensor, form: str, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    """The dense weight again, from what `quantise` gave or from a `compact` one."""
     if form == "compact":
         return packed.to(dtype)
     packed, split = packed.view(torch.uint8), _scale_bytes(form, shape)

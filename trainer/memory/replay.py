@@ -42,29 +42,31 @@ def tails_are_unused() -> bool:
     return tape is not None and tape.replaying and tape.skip_tails
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, dear: bool = True) -> Tensor:
-    """Scaled dot-product attention over (batch, tokens, heads, width). `dear` says that it is worth keeping."""
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, worth_keeping: bool = True
+) -> Tensor:
+    """Scaled dot-product attention over (batch, tokens, heads, width). `mask` is as torch's own function takes it."""
     tape = _current.tape
-    if tape is None or not (tape.keep_attention and dear):
-        return _attend(query, key, value)
-    return _keep_or_recall(query, key, value)
+    if tape is None or not (tape.keep_attention and worth_keeping):
+        return _attend(query, key, value, mask=mask)
+    return _keep_or_recall(query, key, value, mask)
 
 
 @torch._disable_dynamo
-def _keep_or_recall(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _keep_or_recall(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     tape = _current.tape
     assert tape
     # The kept graph finds its inputs by their layout, which both runs must therefore share.
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     if tape.replaying:
         return _Recall.apply(tape.kept.popleft(), query, key, value)
-    tape.kept.append(_KeptAttention(query, key, value))
+    tape.kept.append(_KeptAttention(query, key, value, mask=mask))
     return tape.kept[-1].output.detach()
 
 
-def _attend(*inputs: Tensor) -> Tensor:
+def _attend(*inputs: Tensor, mask: Tensor | None) -> Tensor:
     query, key, value = (tensor.transpose(1, 2) for tensor in inputs)
-    return torch.nn.functional.scaled_dot_product_attention(query, key, value).transpose(1, 2)
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)
 
 
 class _KeptAttention:
@@ -73,7 +75,7 @@ class _KeptAttention:
     Going through autograd makes this work with whichever kernel torch picks.
     """
 
-    def __init__(self, *inputs: Tensor) -> None:
+    def __init__(self, *inputs: Tensor, mask: Tensor | None) -> None:
         supplied: list[Tensor] = []
         starts = [(tensor.untyped_storage()._cdata, tensor.storage_offset()) for tensor in inputs]
 
@@ -86,7 +88,7 @@ class _KeptAttention:
 
         with torch.enable_grad(), saved_tensors_hooks(pack, unpack):
             tracked = _Track.apply(torch.empty(0, requires_grad=True), *inputs)
-            self.output = _attend(*tracked)
+            self.output = _attend(*tracked, mask=mask)
             self.edges = [get_gradient_edge(tensor) for tensor in tracked]
         self.supplied = supplied
 

@@ -1,14 +1,14 @@
-"""Takes the place of a block's `forward`, and applies the levers that were chosen for that block."""
+"""Takes the place of a block's `forward`, and applies the memory settings that were chosen for that block."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 
+from trainer.devices.transport import Transport
 from trainer.memory.checkpointing import Checkpointing
-from trainer.memory.transport import Transport
 
 FORWARD, BACKWARD = 1, -1
 
@@ -35,19 +35,25 @@ class BlockRunner:
         if self.checkpointing:
             inputs, structure = tree_flatten((args, kwargs))
             if self.trainable or _any_requires_grad(inputs):
-                return self.checkpointing.run(
-                    lambda flat: self._run_flat(flat, structure), inputs, self._before_backward
-                )
+                return self._run_checkpointed(self.checkpointing, inputs, structure)
         outputs = self.training_forward(*args, **kwargs)
-        if not self.fetch or not _any_requires_grad(tree_flatten(outputs)[0]):
+        if not self.fetch:
             return outputs
-        if isinstance(outputs, Tensor):
-            return _OnBackward.apply(self._before_backward, outputs)[0]
-        return _OnBackward.apply(self._before_backward, *outputs)
+        leaves, structure = tree_flatten(outputs)
+        if not _any_requires_grad(leaves):
+            return outputs
+        return tree_unflatten(_OnBackward.apply(self._before_backward, *leaves), structure)
 
-    def _run_flat(self, inputs: list[Any], structure: Any) -> Any:
-        args, kwargs = tree_unflatten(inputs, structure)
-        return self.training_forward(*args, **kwargs)
+    def _run_checkpointed(self, checkpointing: Checkpointing, inputs: list[Any], structure: TreeSpec) -> Any:
+        output_structures = []
+
+        def run(leaves: list[Any]) -> tuple:
+            args, kwargs = tree_unflatten(leaves, structure)
+            outputs, output_structure = tree_flatten(self.training_forward(*args, **kwargs))
+            output_structures.append(output_structure)
+            return tuple(outputs)
+
+        return tree_unflatten(checkpointing.run(run, inputs, self._before_backward), output_structures[0])
 
     def _before_backward(self) -> None:
         if self.fetch:
@@ -62,10 +68,10 @@ class _OnBackward(torch.autograd.Function):
     """Autograd runs later operations first, so a block's backward has ended when the previous block's call comes."""
 
     @staticmethod
-    def forward(ctx: Any, call: Callable[[], None], *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: Callable[[], None], *outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.call = call
         ctx.set_materialize_grads(False)
-        return tuple(tensor.detach() for tensor in tensors)
+        return tuple(None if output is None else output.detach() for output in outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -6,6 +6,8 @@ from typing import Any, Self
 import torch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+LOSSLESS = {"quantize": "none", "master_weights": "fp32", "vae_tiling": False}
+"""The keys that change the numbers, besides the precision, at their exact values."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Settings:
     step_in_backward: bool = False
     shard: bool = False
     compile: bool = False
+    channels_last: bool = False
     cuda_graphs: bool = False
     encode_batch: int = 1
     text_batch: int = 1

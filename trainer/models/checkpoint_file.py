@@ -1,37 +1,28 @@
 """The tensors of one .safetensors file in the original layout, seen under diffusers' names."""
 
+import math
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from trainer.errors import BadInput
 from trainer.families.base import Family
+from trainer.families.parts.component import OriginalLayer
 from trainer.files import SAFETENSORS_SUFFIXES
-from trainer.formats.original_names import Place, denoiser_place, open_clip_place, vae_name
-from trainer.weights import LazyTensor, Weights, commonest_dtype, open_safetensors
-
-_SCALES = (".scale_weight", ".weight_scale")
-_UNQUANTISED = "Use the model's fp32, fp16, bf16 or fp8 .safetensors file. memory.quantize does any quantising."
-_SCALED_DTYPE = torch.bfloat16
+from trainer.memory.skeleton import stored_tensors
+from trainer.models.storage import readable
+from trainer.weights import UNQUANTISED, LazyTensor, Scaled, Weights, open_safetensors
 
 
 def open_checkpoint(path: Path) -> tuple[Weights, dict[str, str]]:
     """Reads the header, and refuses the kinds of storage that cannot be trained on."""
     if path.suffix.lower() == ".gguf":
-        raise BadInput(f"{path} is a GGUF file.", _UNQUANTISED)
+        raise BadInput(f"{path} is a GGUF file.", UNQUANTISED)
     if path.suffix.lower() not in SAFETENSORS_SUFFIXES:
         raise BadInput(f"{path} is not a .safetensors file.", "Pickles can run code when loaded, and are not read.")
     tensors, metadata = open_safetensors(path)
-    if any(".quant_state" in name for name in tensors):
-        raise BadInput(f"{path} is quantised to NF4 or FP4.", _UNQUANTISED)
-    for name, tensor in tensors.items():
-        if name.endswith(("weight", "qdata")) and not tensor.dtype.is_floating_point:
-            raise BadInput(f"{path} is quantised to integers, as in {name}.", _UNQUANTISED)
-        if name.endswith("weight_scale_inv") or (name.endswith(_SCALES) and not _scales_rows(tensors, name)):
-            raise BadInput(f"{path} is fp8 with a scale for each block, as in {name}.", _UNQUANTISED)
-    return tensors, metadata
+    return readable(path, tensors, metadata), metadata
 
 
 def under(tensors: Weights, *prefixes: str) -> Weights:
@@ -42,55 +33,43 @@ def under(tensors: Weights, *prefixes: str) -> Weights:
     return {}
 
 
-def read_dtype(stored: Weights) -> torch.dtype:
-    """The type in which most of these values are read."""
-    return _SCALED_DTYPE if any(name.endswith(_SCALES) for name in stored) else commonest_dtype(stored.values())
-
-
 def renamed(stored: Weights, family: Family, component: str) -> Weights:
     """Leaves out what the file lacks, for `Model.weights_for` to report."""
-    original = component == family.denoiser or "decoder.mid.block_1.conv1.weight" in stored
-    open_clip = "token_embedding.weight" in stored
-    if not (original or open_clip):
-        return {name: _lazy(stored, Place(name), tensor.shape) for name, tensor in stored.items()}
+    part = family.part(component)
+    if part != family.denoiser_part and not part.is_in_original_layout(stored):
+        return stored
     weights = {}
-    for name, parameter in family.skeleton(component).named_parameters():
-        config = family.configs[component]
-        places = [open_clip_place(config, name), Place(name)] if open_clip else _places(family, component, name)
-        if place := next((place for place in places if place.name in stored), None):
-            weights[name] = _lazy(stored, place, tuple(parameter.shape))
+    for name, tensor in stored_tensors(family.skeleton(component)).items():
+        if found := next((each for each in _originals(family, component, name) if each.name in stored), None):
+            weights[name] = _taken(stored[found.name], found, tuple(tensor.shape))
     return weights
 
 
-def _places(family: Family, component: str, parameter: str) -> list[Place]:
-    layer, kind = parameter.rsplit(".", 1)
-    place = Place(vae_name(family.configs["vae"], layer)) if component == "vae" else denoiser_place(family, layer)
-    # Flux calls its norms' weights `scale`, and some programs save them as `weight` again.
-    kinds = ("weight", "scale") if kind == "weight" else (kind,)
-    return [Place(f"{place.name}.{kind}", place.rows, place.fused_rows, place.swapped) for kind in kinds]
+def _originals(family: Family, component: str, name: str) -> list[OriginalLayer]:
+    if component != family.denoiser:
+        return family.part(component).original_tensors(family.configs[component], name)
+    return family.files.original_tensors(name)
 
 
-def _lazy(stored: Weights, place: Place, wanted: tuple[int, ...]) -> LazyTensor:
-    tensor, layer = stored[place.name], place.name.removesuffix(".weight")
-    scale = next((stored[layer + ending] for ending in _SCALES if layer + ending in stored), None)
-    shape = tensor.shape[::-1] if place.name == "text_projection" else tensor.shape
-    if place.rows and shape[0] == place.fused_rows:
-        shape = (place.rows[1] - place.rows[0], *shape[1:])
+def _taken(tensor: LazyTensor, original: OriginalLayer, wanted: tuple[int, ...]) -> LazyTensor:
+    """One layer's part of a file's tensor. Scaled values stay beside their scales."""
+    if tensor.scaled and not original.transposed:
+        values, scales = tensor.scaled.values, tensor.scaled.scales
+        return Scaled(_taken(values, original, wanted), _taken(scales, original, wanted[:1])).as_tensor()
+    shape = tensor.shape[::-1] if original.transposed else tensor.shape
+    if original.rows and shape[0] == original.fused_rows:
+        shape = (original.rows[1] - original.rows[0], *shape[1:])
     if shape == (*wanted, 1, 1):  # a 1x1 convolution that diffusers runs as a linear layer
         shape = wanted
-    return LazyTensor(shape, _SCALED_DTYPE if scale else tensor.dtype, partial(_read, tensor, scale, place, shape))
+    if len(shape) == 5 and shape == (*wanted[:2], 1, *wanted[2:]):  # a video convolution that spans one frame
+        shape = wanted
+    if original.flattened and shape == (math.prod(wanted),):
+        shape = wanted
+    return tensor.derived(shape, tensor.dtype, f"{original} as {shape}", partial(_take, original, shape))
 
 
-def _read(tensor: LazyTensor, scale: LazyTensor | None, place: Place, shape: tuple[int, ...]) -> Tensor:
-    values = place.take(tensor.read())
-    if place.name == "text_projection":
+def _take(original: OriginalLayer, shape: tuple[int, ...], values: Tensor) -> Tensor:
+    values = original.take(values)
+    if original.transposed:
         values = values.T.contiguous()
-    if scale:
-        factors = place.take(scale.read().float().reshape(-1).expand(tensor.shape[0]))
-        values = (values.float().reshape(len(factors), -1) * factors[:, None]).to(_SCALED_DTYPE)
     return values.reshape(shape)
-
-
-def _scales_rows(tensors: Weights, name: str) -> bool:
-    weight = tensors.get(f"{name.rsplit('.', 1)[0]}.weight")
-    return weight is not None and tensors[name].shape in ((), (1,), (1, 1), weight.shape[:1], (*weight.shape[:1], 1))

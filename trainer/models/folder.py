@@ -2,33 +2,38 @@
 
 import json
 import pickle
-import re
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from trainer.errors import BadInput
-from trainer.families.base import Config, Configs
+from trainer.families.parts.component import Config, Configs
+from trainer.families.registry import component_names
 from trainer.files import read_text
-from trainer.weights import LazyTensor, open_safetensors
+from trainer.models.storage import check_config, readable
+from trainer.models.weight_files import WeightFiles, choose_save, files_of
+from trainer.weights import FileVersion, FromFile, LazyTensor, open_safetensors
 
-CONFIG_FILES = {
-    "model_index": "model_index.json",
-    "scheduler": "scheduler/scheduler_config.json",
-    **{name: f"{name}/config.json" for name in ("transformer", "unet", "vae", "text_encoder", "text_encoder_2")},
-}
+INDEX_FILE = "model_index.json"
+MODULAR_INDEX_FILE = "modular_model_index.json"
 _LARGEST_CONFIG = 10_000_000
-_WEIGHT_FILE = re.compile(
-    r"(diffusion_pytorch_model|pytorch_model|model)(-\d+-of-\d+)?(\.(?P<variant>\w+))?(-\d+-of-\d+)?"
-    r"\.(?P<kind>safetensors|bin)"
-)
+_ONE_SAVE = "The files are not those of one whole save. Download or copy the model again, into an empty folder."
+
+
+def config_files() -> dict[str, str]:
+    """Where each config lies that a model of any family may have."""
+    components = {name: f"{name}/config.json" for name in component_names()}
+    return {"model_index": INDEX_FILE, "scheduler": "scheduler/scheduler_config.json", **components}
 
 
 def read_configs(folder: Path) -> Configs:
-    if not (folder / CONFIG_FILES["model_index"]).is_file():
+    files = config_files()
+    if not (folder / INDEX_FILE).is_file():
+        files["model_index"] = MODULAR_INDEX_FILE
+    if not (folder / files["model_index"]).is_file():
         raise BadInput(f"{folder} has no model_index.json.", "Name the folder that holds the whole diffusers pipeline.")
-    return {name: read_config(folder / file) for name, file in CONFIG_FILES.items() if (folder / file).is_file()}
+    return {name: read_config(folder / file) for name, file in files.items() if (folder / file).is_file()}
 
 
 def read_config(path: Path) -> Config:
@@ -38,33 +43,44 @@ def read_config(path: Path) -> Config:
         raise BadInput(f"{path} is not a valid config: {error}.", "Download or copy it again.") from None
 
 
-def choose_weight_files(names: list[str], variant: str | None) -> list[str]:
-    """Of one component's files: safetensors before pickles, then the wanted variant, the plain files, any other."""
-    sets: dict[tuple, list[str]] = {}
-    for name in sorted(names):
-        if match := _WEIGHT_FILE.fullmatch(name):
-            rank = (match["kind"] == "bin", match["variant"] != variant, match["variant"] or "")
-            sets.setdefault(rank, []).append(name)
-    return sets[min(sets)] if sets else []
+def weight_files(folder: Path, variant: str | None, library: str = "diffusers") -> WeightFiles | None:
+    """None if the folder holds no weights."""
+    names = [path.name for path in folder.glob("*") if path.is_file()]
+    save = choose_save(names, variant, library)
+    return files_of(save, folder, names) if save else None
 
 
-def variant_of(name: str) -> str | None:
-    match = _WEIGHT_FILE.fullmatch(name)
-    return match["variant"] if match else None
-
-
-def weight_files(folder: Path, variant: str | None) -> list[Path]:
-    return [folder / name for name in choose_weight_files([path.name for path in folder.glob("*")], variant)]
-
-
-def read_weights(folder: Path, variant: str | None) -> dict[str, LazyTensor]:
-    files = weight_files(folder, variant)
-    if not files:
+def read_weights(folder: Path, variant: str | None, library: str = "diffusers") -> dict[str, LazyTensor]:
+    """Of one component. It reads only headers, and refuses what it could not read exactly."""
+    if (folder / "config.json").is_file():
+        check_config(folder, read_config(folder / "config.json"))
+    files = weight_files(folder, variant, library)
+    if files is None:
         raise BadInput(f"{folder} holds no weights.", "Configs alone are enough for preflight, but not for this.")
     tensors: dict[str, LazyTensor] = {}
-    for file in files:
-        tensors |= _read_pickle(file) if file.suffix == ".bin" else open_safetensors(file)[0]
-    return tensors
+    metadata: dict[str, str] = {}
+    for file in files.names:
+        held, noted = (_read_pickle(folder / file), {}) if file.endswith(".bin") else open_safetensors(folder / file)
+        held = {name: tensor for name, tensor in held.items() if files.shard_of.get(name, file) == file}
+        if twice := held.keys() & tensors.keys():
+            raise BadInput(f"Two of the shards in {folder} hold {min(twice)}.", _ONE_SAVE)
+        tensors |= held
+        metadata |= noted
+    if not tensors:
+        raise BadInput(f"{folder / files.names[0]} holds no tensors.", _ONE_SAVE)
+    result = readable(folder, tensors, metadata)
+    # transformers lists both names of a tied weight in some indexes, and stores one. `Model.weights_for` checks those.
+    if library == "diffusers" and (absent := files.shard_of.keys() - tensors.keys()):
+        raise BadInput(f"{folder / files.shard_of[min(absent)]} lacks {min(absent)}, which its index lists.", _ONE_SAVE)
+    return result
+
+
+def subfolder(configs: Configs, name: str) -> str:
+    """Where a tokenizer lies. A modular index may put it beside its encoder."""
+    match configs["model_index"].get(name):
+        case [_, _, {"subfolder": str(place)}] if Path(place).name == place:
+            return place
+    return name
 
 
 def read_tokenizer(folder: Path) -> Any:
@@ -80,9 +96,16 @@ def read_tokenizer(folder: Path) -> Any:
 
 def _read_pickle(path: Path) -> dict[str, LazyTensor]:
     try:
+        version = FileVersion.of(path, path.stat())
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        return {name: LazyTensor.of(tensor) for name, tensor in tensors.items()}
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, AttributeError):
+        # Quantising libraries register their own kinds of tensor as safe.
+        if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in tensors.values()):
+            raise TypeError
+        return {
+            name: LazyTensor(tuple(tensor.shape), tensor.dtype, FromFile(version, name, tensor.detach))
+            for name, tensor in tensors.items()
+        }
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, AttributeError, TypeError):
         raise BadInput(
             f"{path} is damaged, or holds more than plain tensors and is not safe to load.",
             "Use the model's .safetensors files.",

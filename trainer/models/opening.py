@@ -1,6 +1,5 @@
 """From a recipe's `model` and `base` to a Model."""
 
-import re
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -9,16 +8,19 @@ from typing import Any
 import torch
 
 from trainer.errors import BadInput
-from trainer.families import recognise
-from trainer.families.dimensions import known_configs
+from trainer.families.registry import recognise
 from trainer.files import SAFETENSORS_SUFFIXES
 from trainer.models import folder
-from trainer.models.hub import HubRepository
+from trainer.models.hub import hub_repository
 from trainer.models.model import Model
+from trainer.models.replacement_vae import with_vae
+from trainer.models.single_file import open_single_file
+from trainer.models.storage import check_config, stored_forms
+from trainer.models.variants import configs_without_waiting, with_distillation_settled
+from trainer.models.weight_files import IncompleteSave
 from trainer.recipe.schema import Base
 from trainer.weights import Weights, commonest_dtype
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PICKLES = (".ckpt", ".pt", ".pth", ".bin")
 
 
@@ -28,8 +30,6 @@ def open_model(name: str, base: Base | None = None, planning: bool = False) -> M
     if name.lower().endswith(_PICKLES):
         raise BadInput(f"{name} is a pickle, which can run code when loaded.", "Use the model's .safetensors file.")
     if name.lower().endswith((*SAFETENSORS_SUFFIXES, ".gguf")) and not Path(name).is_dir():
-        from trainer.models.single_file import open_single_file
-
         model = open_single_file(Path(name), base)
     else:
         model = open_pipeline(name, base, planning)
@@ -38,54 +38,47 @@ def open_model(name: str, base: Base | None = None, planning: bool = False) -> M
                 "base.text_encoder, base.text_encoder_2 and base.configs go with a single-file model.",
                 f"Remove them: {name} has its own.",
             )
-    if base.prediction:
-        model = _with_prediction(model, base.prediction)
-    if base.vae:
-        from trainer.models.single_file import with_vae
-
-        model = with_vae(model, base.vae)
-    return model
+        model = replace(model, family=model.family.with_base(base))
+    return with_vae(model, base.vae) if base.vae else model
 
 
 def open_pipeline(name: str, base: Base, planning: bool = False) -> Model:
     """A diffusers folder, here or on the hub."""
     root, hub = Path(name), hub_repository(name, base.revision)
-    if hub is None:
-        configs = folder.read_configs(root)
+    notes: tuple[str, ...] = ()
+    if hub and planning and not base.revision:
+        configs, notes = configs_without_waiting(hub)
     else:
-        configs = (planning and not base.revision and known_configs(name)) or folder.read_configs(hub.configs())
+        configs = folder.read_configs(hub.configs() if hub else root)
+    for component, config in configs.items():
+        if not (component == "vae" and base.vae):
+            check_config(f"The {component} of {name}", config)
+    family = with_distillation_settled(recognise(configs), name, base.distilled, hub)
 
     @cache
     def weights(component: str) -> Weights:
-        return folder.read_weights(hub.weights(component, base.variant) if hub else root / component, base.variant)
+        library = family.part(component).library
+        place = hub.weights(component, base.variant, library) if hub else root / component
+        return folder.read_weights(place, base.variant, library)
 
     @cache
     def tokenizer(part: str) -> Any:
-        return folder.read_tokenizer(hub.tokenizer(part) if hub else root / part)
+        place = folder.subfolder(configs, part)
+        return folder.read_tokenizer(hub.tokenizer(place) if hub else root / place)
+
+    @cache
+    def weights_here(component: str) -> Weights:
+        here, library = hub.on_this_machine() if hub else root, family.part(component).library
+        try:
+            if here is None or folder.weight_files(here / component, base.variant, library) is None:
+                return {}
+        except IncompleteSave:  # a download that was cut short, or a folder of configs and indexes
+            return {}
+        return folder.read_weights(here / component, base.variant, library)
 
     def stored_dtype(component: str) -> torch.dtype | None:
-        here = hub.on_this_machine() if hub else root
-        if here is None or not folder.weight_files(here / component, base.variant):
-            return None
-        return commonest_dtype(folder.read_weights(here / component, base.variant).values())
+        return commonest_dtype(weights_here(component).values()) if weights_here(component) else None
 
-    return Model(name, recognise(configs), weights, tokenizer, stored_dtype)
-
-
-def hub_repository(name: str, revision: str | None = None) -> HubRepository | None:
-    """None for a local folder."""
-    if Path(name).is_dir():
-        return None
-    if not _HUB_ID.fullmatch(name) or Path(name).exists():
-        raise BadInput(
-            f"The model {name} is not a folder, a .safetensors file or a hub id.",
-            "Check the path. A hub id looks like black-forest-labs/FLUX.1-dev.",
-        )
-    return HubRepository(name, revision)
-
-
-def _with_prediction(model: Model, prediction: str) -> Model:
-    if "beta_schedule" not in model.family.configs["scheduler"]:
-        raise BadInput(f"base.prediction does not apply to {model.family.title}.", "Remove it.")
-    kind = {"v": "v_prediction", "epsilon": "epsilon"}[prediction]
-    return replace(model, family=model.family.with_config("scheduler", prediction_type=kind))
+    return Model(
+        name, family, weights, tokenizer, stored_dtype, lambda part: stored_forms(weights_here(part)), notes=notes
+    )

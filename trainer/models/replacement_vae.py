@@ -7,16 +7,15 @@ from pathlib import Path
 import torch
 
 from trainer.errors import BadInput
+from trainer.events import warn
 from trainer.families.base import Family
 from trainer.files import SAFETENSORS_SUFFIXES
 from trainer.models import folder
-from trainer.models.checkpoint_file import open_checkpoint, read_dtype, renamed, under
+from trainer.models.checkpoint_file import open_checkpoint, renamed, under
+from trainer.models.hub import hub_repository
 from trainer.models.model import Model
-from trainer.models.opening import hub_repository
-from trainer.terminal import warn
-from trainer.weights import Weights
+from trainer.weights import Weights, commonest_dtype
 
-VAE_PREFIXES = ("first_stage_model.", "vae.")
 _FILES = (*SAFETENSORS_SUFFIXES, ".gguf", ".ckpt", ".pt", ".pth", ".bin")
 
 
@@ -32,13 +31,13 @@ def with_vae(model: Model, name: str) -> Model:
     @cache
     def stored() -> Weights:
         if is_file:
-            tensors = under(open_checkpoint(path)[0], *VAE_PREFIXES, "")
+            tensors = under(open_checkpoint(path)[0], *family.autoencoder.file_prefixes, "")
         else:
             root = hub.configs() if hub else path
             part = "vae" if (root / "vae").is_dir() else ""
             _check_scale(name, root / part / "config.json", family)
             tensors = folder.read_weights(hub.weights(part, None) if hub else root / part, None)
-        _check_channels(name, tensors, family)
+        _check_shape(name, tensors, family)
         return tensors
 
     @cache
@@ -48,26 +47,25 @@ def with_vae(model: Model, name: str) -> Model:
     def stored_dtype(component: str) -> torch.dtype | None:
         if component != "vae":
             return model.stored_dtype(component)
-        return None if hub else read_dtype(stored())
+        return None if hub else commonest_dtype(stored().values())
+
+    def stored_forms(component: str) -> dict[str, str]:
+        return {} if component == "vae" else model.stored_forms(component)
 
     if hub is None:
         stored()
-    return replace(model, weights=weights, stored_dtype=stored_dtype)
+    return replace(model, weights=weights, stored_dtype=stored_dtype, stored_forms=stored_forms)
 
 
-def _check_channels(name: str, tensors: Weights, family: Family) -> None:
-    first, wanted = tensors.get("decoder.conv_in.weight"), family.configs["vae"]["latent_channels"]
-    if first is None or len(first.shape) != 4 or "encoder.conv_in.weight" not in tensors:
-        raise BadInput(f"base.vae ({name}) holds no VAE with both encoder and decoder.", "Check the name.")
-    if first.shape[1] != wanted:
-        raise BadInput(
-            f"base.vae ({name}) has {first.shape[1]} latent channels, and {family.title} needs {wanted}.",
-            f"Use a VAE made for {family.title}.",
-        )
+def _check_shape(name: str, tensors: Weights, family: Family) -> None:
+    if problem := family.autoencoder.unlike(family.configs["vae"], tensors):
+        raise BadInput(f"base.vae ({name}) {problem}.", f"Use a VAE made for {family.title}.")
 
 
 def _check_scale(name: str, config: Path, family: Family) -> None:
-    """SD's and SDXL's VAEs have the same shapes, so only this number hints at a mix-up."""
-    own = family.configs["vae"].get("scaling_factor", 0.18215)
-    if config.is_file() and (given := folder.read_config(config).get("scaling_factor", own)) != own:
-        warn(f"base.vae ({name}) scales latents by {given}, and {family.title} by {own}. Is it for another family?")
+    """Two families' VAEs may have the same shapes, so that only this number hints at a mix-up."""
+    if config.is_file():
+        own = family.autoencoder.latent_factor(family.configs["vae"])
+        given = family.autoencoder.latent_factor(family.configs["vae"] | folder.read_config(config))
+        if given != own:
+            warn(f"base.vae ({name}) scales latents by {given}, and {family.title} by {own}. Is it for another family?")

@@ -6,56 +6,32 @@ from typing import Any
 
 from trainer.errors import BadInput
 from trainer.families.base import Family
-from trainer.families.dimensions import known_configs
-from trainer.families.text import T5, TextEncoder
+from trainer.families.files import SingleFile
+from trainer.families.parts.text_encoder import TextEncoder
 from trainer.models import folder
-from trainer.models.checkpoint_configs import given_family_of, known_family_of, marked_prediction, with_noise_schedule
-from trainer.models.checkpoint_file import open_checkpoint, read_dtype, renamed, under
-from trainer.models.hub import HubRepository
+from trainer.models.checkpoint_configs import denoiser_tensors, given_family_of, known_family_of
+from trainer.models.checkpoint_file import open_checkpoint, renamed, under
+from trainer.models.hub import HubRepository, hub_repository
 from trainer.models.model import Model
-from trainer.models.opening import hub_repository
-from trainer.models.replacement_vae import VAE_PREFIXES, with_vae
+from trainer.models.storage import has_fp8, stored_forms
+from trainer.models.variants import configs_without_waiting, with_distillation_settled
 from trainer.recipe.schema import Base
-from trainer.weights import Weights
-
-__all__ = ["open_single_file", "with_vae"]
-
-_DENOISER_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "")
-_PREFIXES = {
-    "vae": VAE_PREFIXES,
-    "text_encoder": (
-        "cond_stage_model.transformer.",
-        "cond_stage_model.model.",
-        "conditioner.embedders.0.transformer.",
-        "conditioner.embedders.0.model.",
-        "text_encoders.clip_l.transformer.",
-    ),
-    "text_encoder_2": ("conditioner.embedders.1.model.", "text_encoders.t5xxl.transformer."),
-}
-_EMBEDDINGS = {"T5": ("shared.weight", "embed_tokens.weight"), "CLIP": ("token_embedding.weight",)}
-# Neither is gated. SDXL's two tokenizers are also those of SD 1.x and Flux, and of SD 2.x.
-_CLIP_TOKENIZERS = "stabilityai/stable-diffusion-xl-base-1.0"
-_T5_TOKENIZER = "google/t5-v1_1-xxl"
-
-
-class _TokenizerAtTop(HubRepository):
-    def tokenizer(self, name: str) -> Path:
-        return self._download(["config.json", "spiece.model", "tokenizer*.json", "special_tokens_map.json"])
+from trainer.weights import Weights, commonest_dtype
 
 
 def open_single_file(path: Path, base: Base) -> Model:
     """Reads headers only. With `base.vae`, the caller adds that VAE through `with_vae`."""
-    tensors, metadata = open_checkpoint(path)
-    denoiser, marked = under(tensors, *_DENOISER_PREFIXES), marked_prediction(path, tensors, metadata)
+    file = SingleFile(path, *open_checkpoint(path))
+    if "edm_mean" in file.tensors or "edm_vpred.sigma_max" in file.tensors:
+        raise BadInput(f"{path} was trained with EDM's noise levels, which are not supported.", "Use another model.")
     hub = hub_repository(base.configs, base.revision) if base.configs else None
     if base.configs is None:
-        family = known_family_of(path, denoiser, base.prediction or marked)
-    elif hub:
-        family = given_family_of(path, denoiser, known_configs(base.configs) or folder.read_configs(hub.configs()))
+        family, notes = known_family_of(file, base.distilled)
     else:
-        family = given_family_of(path, denoiser, folder.read_configs(Path(base.configs)))
-    family = with_noise_schedule(path, family, marked, base.prediction, zero_snr="ztsnr" in tensors)
-    stored = {family.denoiser: denoiser, **_other_components(path, tensors, family, base)}
+        configs, notes = configs_without_waiting(hub) if hub else (folder.read_configs(Path(base.configs)), ())
+        family = given_family_of(file, configs)
+    family = with_distillation_settled(family, path, base.distilled, hub).with_base(base, file)
+    stored = {family.denoiser: denoiser_tensors(file, family), **_other_components(path, file.tensors, family, base)}
 
     @cache
     def weights(component: str) -> Weights:
@@ -65,53 +41,61 @@ def open_single_file(path: Path, base: Base) -> Model:
     def tokenizer(name: str) -> Any:
         if base.configs is None:
             return folder.read_tokenizer(_stock_tokenizer(family, name))
-        return folder.read_tokenizer(hub.tokenizer(name) if hub else Path(base.configs, name))
+        place = folder.subfolder(family.configs, name)
+        return folder.read_tokenizer(hub.tokenizer(place) if hub else Path(base.configs, place))
 
-    return Model(str(path), family, weights, tokenizer, lambda component: read_dtype(stored[component]))
+    def forms(component: str) -> dict[str, str]:
+        return stored_forms(weights(component)) if has_fp8(stored[component]) else {}
+
+    return Model(
+        str(path), family, weights, tokenizer, lambda part: commonest_dtype(stored[part].values()), forms, notes=notes
+    )
 
 
 def _other_components(path: Path, tensors: Weights, family: Family, base: Base) -> dict[str, Weights]:
     if base.text_encoder_2 and "text_encoder_2" not in family.components:
         raise BadInput(f"{family.title} has one text encoder.", "Remove base.text_encoder_2.")
     # A merge may keep a stray key under another layout's prefix.
+    names = [part.name for encoder in family.encoders for part in (encoder, *encoder.companions)]
+    layouts = {name: family.files.encoder_prefixes.get(name, ()) for name in names}
     stored = {
-        name: max((under(tensors, prefix) for prefix in prefixes), key=len)
-        for name, prefixes in _PREFIXES.items()
-        if name in family.components
+        name: max((under(tensors, prefix) for prefix in prefixes), key=len, default={})
+        for name, prefixes in {"vae": family.autoencoder.file_prefixes, **layouts}.items()
     }
     for encoder in family.encoders:
         if name := getattr(base, encoder.name):
             stored[encoder.name] = _separate_encoder(Path(name), family, encoder)
-    if missing := [name for name, found in stored.items() if not found and not getattr(base, name)]:
-        usual = " Flux's are usually ae, clip_l and t5xxl_fp16.safetensors." if family.name == "flux" else ""
+    if missing := [name for name, found in stored.items() if not found and not getattr(base, name, None)]:
+        keys = ", ".join(f"base.{name}" for name in missing)
         raise BadInput(
             f"{path} holds no {' and no '.join(missing)}.",
-            f"Name the separate files in {', '.join(f'base.{name}' for name in missing)}.{usual}",
+            f"Name the separate files in {keys}. {family.files.separate_files}".strip(),
         )
     return stored
 
 
 def _separate_encoder(path: Path, family: Family, encoder: TextEncoder) -> Weights:
-    whole = folder.read_weights(path, None) if path.is_dir() else open_checkpoint(path)[0]
-    tensors, config = under(whole, *_PREFIXES[encoder.name], ""), family.configs[encoder.name]
-    kind, width = ("T5", config["d_model"]) if isinstance(encoder, T5) else ("CLIP", config["hidden_size"])
-    shapes = [tensor.shape for name, tensor in tensors.items() if name.endswith(_EMBEDDINGS[kind])]
-    if (config["vocab_size"], width) not in shapes:
+    whole = folder.read_weights(path, None, encoder.library) if path.is_dir() else open_checkpoint(path)[0]
+    tensors = under(whole, *family.files.encoder_prefixes.get(encoder.name, ()), "")
+    if wanted := encoder.unlike(family.configs[encoder.name], tensors):
         raise BadInput(
-            f"base.{encoder.name} ({path}) is not the {width}-wide {kind} encoder that {family.title} uses.",
+            f"base.{encoder.name} ({path}) is not {wanted} that {family.title} uses.",
             "Check the path, and that the two encoders' files are not swapped.",
         )
     return tensors
 
 
 def _stock_tokenizer(family: Family, name: str) -> Path:
-    encoder = next(encoder for encoder in family.encoders if encoder.tokenizer == name)
-    hub = _TokenizerAtTop(_T5_TOKENIZER) if isinstance(encoder, T5) else HubRepository(_CLIP_TOKENIZERS)
+    source = family.files.stock_tokenizer(name)
+    if source is None:
+        raise BadInput(
+            "A single file holds no tokenizer.", f"Set base.configs to a diffusers folder of {family.title}."
+        )
+    repository, subfolder = source
     try:
-        # OpenCLIP's pads with another token than CLIP-L's.
-        return hub.tokenizer("tokenizer_2" if family.title == "SD 2.x" else name)
+        return HubRepository(repository).tokenizer(subfolder)
     except BadInput as error:
         raise BadInput(
             f"A single file holds no tokenizer. {error.cause}",
-            f"Connect to the network once, or set base.configs to a diffusers folder of {family.title}.",
+            f"{error.remedy} Or set base.configs to a diffusers folder of {family.title}.",
         ) from None

@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainer.families import recognise
-from trainer.families.base import Family, Size
-from trainer.families.dimensions import known_configs
-from trainer.families.text import T5
-from trainer.memory.transport import Transport
+from trainer.devices.transport import Transport
+from trainer.families.base import Family
+from trainer.families.parts.autoencoder import Size
+from trainer.families.registry import known_configs, recognise
+from trainer.memory.skeleton import stored_tensors
 from trainer.models.model import Model
+from trainer.models.storage import SCALED
 from trainer.seeds import derive_seed
-from trainer.weights import LazyTensor, Weights
+from trainer.weights import LazyTensor, Scaled, Weights
 
 
 def known_family(architecture: str, size: Size | None = None) -> Family:
@@ -47,7 +49,9 @@ def generated_model(
 
     @cache
     def weights(component: str) -> Weights:
-        shapes = {name: tuple(parameter.shape) for name, parameter in family.skeleton(component).named_parameters()}
+        shapes = {
+            name: tuple(parameter.shape) for name, parameter in stored_tensors(family.skeleton(component)).items()
+        }
         return {
             name: LazyTensor(shape, dtype_of(component), partial(make, component, name, shape))
             for name, shape in shapes.items()
@@ -55,27 +59,37 @@ def generated_model(
 
     @cache
     def tokenizer(name: str) -> Any:
-        encoder = next(encoder for encoder in family.encoders if encoder.tokenizer == name)
-        return _letter_tokenizer() if isinstance(encoder, T5) else _byte_tokenizer(family.configs[encoder.name])
+        encoder = next(encoder for encoder in family.encoders if name in encoder.tokenizers)
+        return encoder.small_tokenizers(family.configs[encoder.name])[name]
 
     return Model(f"{family.title} with random weights", family, weights, tokenizer, dtype_of)
 
 
-def _byte_tokenizer(config: dict[str, Any]) -> Any:
-    from tokenizers.pre_tokenizers import ByteLevel
-    from transformers import CLIPTokenizer
+def stored_alike(
+    family: Family,
+    dtypes: dict[str, torch.dtype],
+    forms: dict[str, dict[str, str]],
+    empty: Callable[[tuple[int, ...], torch.dtype], Tensor],
+) -> Model:
+    """Without values, and stored as a model with these `stored_dtype` and `stored_forms`, by component."""
+    plain = generated_model(family, dtypes.__getitem__, lambda component, _, shape: empty(shape, dtypes[component]))
 
-    symbols = sorted(ByteLevel.alphabet())
-    tokens = [*symbols, *(f"{symbol}</w>" for symbol in symbols), "<|startoftext|>", "<|endoftext|>"]
-    vocabulary = {token: index for index, token in enumerate(tokens)}
-    return CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=config["max_position_embeddings"])
+    def lazy(shape: tuple[int, ...], dtype: torch.dtype) -> LazyTensor:
+        return LazyTensor(shape, dtype, partial(empty, shape, dtype))
 
+    @cache
+    def weights(component: str) -> Weights:
+        tensors, own = dict(plain.weights(component)), forms.get(component, {})
+        for name, tensor in tensors.items():
+            form = next(filter(None, map(own.get, family.part(component).spellings(name))), None)
+            if form == SCALED:
+                values, scales = lazy(tensor.shape, torch.float8_e4m3fn), lazy(tensor.shape[:1], torch.float32)
+                tensors[name] = Scaled(values, scales).as_tensor()
+            elif form:
+                tensors[name] = lazy(tensor.shape, getattr(torch, form))
+        return tensors
 
-def _letter_tokenizer() -> Any:
-    from transformers import T5Tokenizer
-
-    pieces = ["<pad>", "</s>", "<unk>", "\u2581", *map(chr, range(33, 127))]
-    return T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0, model_max_length=512)
+    return replace(plain, weights=weights)
 
 
 def pooled_model(family: Family, dtype: torch.dtype) -> Model:
@@ -84,7 +98,7 @@ def pooled_model(family: Family, dtype: torch.dtype) -> Model:
     spare = 1 << 16
     pool = Transport().host_empty([max(map(math.prod, shapes)) + spare], dtype)
     pool.uniform_(-0.02, 0.02, generator=torch.Generator().manual_seed(0))
-    ones = Transport().host_empty([max(shape[0] for shape in shapes)], dtype).fill_(1)
+    ones = Transport().host_empty([max(shape[0] for shape in shapes if shape)], dtype).fill_(1)
 
     def view(component: str, name: str, shape: tuple[int, ...]) -> Tensor:
         if len(shape) == 1 and not name.endswith("bias"):

@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from trainer.data.buckets import square_bucket
+from trainer.devices.backend import GIB
 from trainer.engine.defaults import training_side
 from trainer.errors import BadInput, DoesNotFit
-from trainer.preflight.cards import GIB
-from trainer.preflight.levers import pinned
-from trainer.preflight.plan import Plan
-from trainer.preflight.planner import make_plan
+from trainer.events import say
+from trainer.preflight.planning.options import pinned
+from trainer.preflight.planning.plan import Plan
+from trainer.preflight.planning.planner import make_plan
 from trainer.preflight.workload import Workload
-from trainer.terminal import say
 
 Change = dict[str, Any]
 """Recipe keys, as overrides name them, with their new values."""
@@ -34,8 +34,9 @@ def suggest(plan: Plan) -> list[str]:
     work, changes = plan.work, list(_changes(plan.work))
     found: list[Change] = []
     for change in changes:
-        if len(found) < _MOST_SUGGESTIONS and not any(change.keys() == other.keys() for other in found):
-            found += [change] * _fits(work, change, plan)
+        is_new = not any(change.keys() == other.keys() for other in found)
+        if len(found) < _MOST_SUGGESTIONS and is_new and _fits(work, change, plan):
+            found.append(change)
     if not found:
         together = {key: value for change in changes for key, value in change.items()}
         if _fits(work, together, plan):
@@ -46,8 +47,11 @@ def suggest(plan: Plan) -> list[str]:
     lines = [" ".join(f"{key}={_typed(value)}" for key, value in change.items()) for change in found]
     device = max(need.device_bytes for need in plan.phases.values())
     host = max(need.host_bytes for need in plan.phases.values())
-    room = [f"{_gib(device)} GiB free on the card"] * (device > plan.target.budget)
-    room += [f"{_gib(host)} GiB of free RAM"] * (host > plan.target.ram)
+    room = []
+    if device > plan.target.budget:
+        room.append(f"{_gib(device)} GiB free on the card")
+    if host > plan.target.ram:
+        room.append(f"{_gib(host)} GiB of free RAM")
     return [*lines, " and ".join(room)]
 
 

@@ -3,26 +3,33 @@
 from dataclasses import fields
 
 from trainer.memory.settings import Settings
-from trainer.preflight.levers import pinned
-from trainer.preflight.plan import Plan
+from trainer.preflight.planning.options import pinned
+from trainer.preflight.planning.plan import Plan
 
 _WHEN_ON = {
-    "keep_attention": "attention is the dearest part to recompute, for the fewest bytes",
+    "keep_attention": "attention is the most expensive part to recompute, and small to keep",
     "precompute_modulation": "these layers never see the picture, so they stay off the card",
     "stream_text_encoder": "the text encoder does not fit whole",
     "offload_activations": "checkpointing alone leaves too much on the card",
     "compact_weights": "frozen weights stay in their files' smaller type, which loses nothing",
     "step_in_backward": "all gradients at once would not fit",
     "shard": "each card holds a slice of the model",
-    "compile": "the run is long enough to pay for compiling",
+    "compile": "the run is long enough to repay it; kept if it passes the trial",
+    "channels_last": "may suit the convolutions; kept if it passes the trial",
+    "cuda_graphs": "a step is bound by kernel launches; kept if it passes the trial",
     "vae_on_cpu": "the VAE does not fit on the card; slower, and exact",
     "tile_samples": "a whole sample cannot be decoded beside the model; the weights are not affected",
     "vae_tiling": "LOSSY: the VAE fits neither the card nor the host untiled",
 }
+_CHOSEN_TO_FIT = (
+    *("micro_batch", "checkpointing", "streamed_blocks", "stream_from", "keep_attention"),
+    *("encode_batch", "text_batch", "sample_batch"),
+)
+_NEAREST = "part of the nearest plan, which is still too large"
 
 
 def choices(plan: Plan) -> list[tuple[str, str, str]]:
-    """Key, value and reason. Levers that are off, and that nobody set, are left out."""
+    """Key, value and reason. Keys that are off, and that nobody set, are left out."""
     values, pins, reasons = plan.memory.model_dump(), pinned(plan.work), _reasons(plan)
     rows = []
     for key in (each.name for each in fields(Settings)):
@@ -39,29 +46,30 @@ def choices(plan: Plan) -> list[tuple[str, str, str]]:
 def trade(plan: Plan) -> str:
     """One line on what fitting has cost."""
     settings = plan.settings
-    accuracy = [f"{key}={str(getattr(settings, key)).lower()}" for key in plan.lossy]
-    speed = [
-        f"recomputes {min(settings.checkpointing, plan.blocks)} of {plan.blocks} blocks" * bool(settings.checkpointing),
-        f"streams {min(settings.streamed_blocks, plan.blocks)} from {settings.stream_from.replace('ram', 'RAM')}"
-        * bool(settings.streamed_blocks),
-    ]
-    slower = " and ".join(filter(None, speed))
-    traded = [f"accuracy ({', '.join(accuracy)})"] * bool(accuracy) + [f"speed (it {slower})"] * bool(slower)
-    return ("" if accuracy else "Nothing is lossy. ") + (
-        f"Traded: {'; '.join(traded)}." if traded else "Nothing was traded."
-    )
+    slower = []
+    if settings.checkpointing:
+        slower.append(f"recomputes {min(settings.checkpointing, plan.blocks)} of {plan.blocks} blocks")
+    if settings.streamed_blocks:
+        source = "RAM" if settings.stream_from == "ram" else "disk"
+        slower.append(f"streams {min(settings.streamed_blocks, plan.blocks)} from {source}")
+    speed = f"speed (it {' and '.join(slower)})"
+    if plan.lossy:
+        accuracy = f"accuracy ({', '.join(f'{key}={str(getattr(settings, key)).lower()}' for key in plan.lossy)})"
+        return f"Traded: {accuracy}; {speed}." if slower else f"Traded: {accuracy}."
+    return f"Nothing is lossy. Traded: {speed}." if slower else "Nothing is lossy. Nothing was traded."
 
 
 def _reasons(plan: Plan) -> dict[str, str | None]:
     settings, work, card = plan.settings, plan.work, plan.target.card
     reasons: dict[str, str | None] = {key: reason for key, reason in _WHEN_ON.items() if getattr(settings, key)}
     passes = work.passes(settings.micro_batch)
+    against_fp16 = f"{work.family.title} overflows in fp16" if card.fp16 else "fp16 is broken or slow on it"
     precision = {
         "bf16": "the card computes in bf16",
         "fp16": "the card has no bf16; the loss is scaled",
         "fp32": "a CPU is fastest in fp32"
-        if card.is_cpu
-        else f"the card has no bf16, and {work.family.title} overflows in fp16",
+        if card.backend.is_fastest_in_fp32
+        else f"the card has no bf16, and {against_fp16}",
     }
     reasons |= {
         "micro_batch": "the whole step in one pass"
@@ -90,4 +98,7 @@ def _reasons(plan: Plan) -> dict[str, str | None]:
     for key, phase in (("encode_batch", "encode_images"), ("text_batch", "encode_text"), ("sample_batch", None)):
         if getattr(settings, key) > 1 and (phase is None or phase in plan.phases):
             reasons[key] = "fits, and keeps the card busy"
+    if not plan.fits:
+        reasons |= {key: _NEAREST for key in _CHOSEN_TO_FIT if reasons.get(key)}
+        reasons |= dict.fromkeys(plan.lossy, f"LOSSY: {_NEAREST}")
     return reasons

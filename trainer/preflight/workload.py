@@ -1,32 +1,53 @@
 """What preflight needs to know of a run: the recipe, the model's shape and the amounts of data."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from trainer.adapters.adapter import Adapter
+from trainer.adapters.frozen import Outline, outline_of
 from trainer.data.buckets import Bucket, all_buckets
 from trainer.data.catalog import Catalog
+from trainer.data.example import Example
+from trainer.data.references import sample_references
 from trainer.data.stream import RowStream
 from trainer.engine.build import Changes
-from trainer.engine.defaults import sample_size, text_options, training_side, with_defaults
-from trainer.engine.sampling import Sampling
+from trainer.engine.defaults import sample_size, training_side, with_defaults, with_prompts
+from trainer.engine.prompt_settings import most_demanding, sampling_for, samplings_for
+from trainer.engine.sampling import Editing, Sampling
 from trainer.families.base import Family
-from trainer.families.text import TextEncoder
+from trainer.families.parts.text_encoder import TextEncoder, TextOptions
+from trainer.families.samplers import check_sampler
 from trainer.formats.lora_files import read_lora
-from trainer.lora.adapter import Adapter
+from trainer.memory.settings import Settings
 from trainer.models.model import Model
-from trainer.recipe.schema import Recipe
+from trainer.recipe.epochs import in_steps, steps_per_epoch
+from trainer.recipe.prompts import Prompt, recipe_prompt
+from trainer.recipe.schema import DRAWN_CLASS_IMAGES, Base, Logging, Memory, Recipe, Samples
 from trainer.seeds import digest
 
 ASSUMED_PICTURES = 20
 
 
 @dataclass(frozen=True)
+class ModelShape:
+    """All that a trace needs of a model."""
+
+    family: Family
+    stored_dtypes: dict[str, torch.dtype]
+    adapter: Adapter
+    stored_forms: dict[str, dict[str, str]] = field(default_factory=dict)
+    training_adapter: Outline = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Workload:
     recipe: Recipe
-    """With the family's defaults filled in."""
+    """With the family's defaults filled in, and epochs as steps."""
     family: Family
     stored_dtypes: dict[str, torch.dtype]
     bucket: Bucket
@@ -39,34 +60,62 @@ class Workload:
     start: Adapter = field(default_factory=dict)
     absent: tuple[str, ...] = ()
     """The components whose weights are not on this machine."""
+    stored_forms: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By component, `Model.stored_forms`."""
+    training_adapter: Outline = field(default_factory=dict)
+    references: tuple[Bucket, ...] = ()
+    """Those of the picture whose references have most tokens."""
+    sample_references: tuple[Example, ...] = ()
+    steps_per_epoch: int = ASSUMED_PICTURES
 
     @classmethod
     def of(cls, recipe: Recipe, model: Model, catalog: Catalog | None = None, processes: int = 1) -> "Workload":
         """Without a catalog, it is for the worst bucket that any picture could land in."""
         family = model.family
-        recipe = with_defaults(recipe, family)
+        epoch_steps = steps_per_epoch(_pictures_per_epoch(recipe, catalog), recipe.train.batch_size)
+        recipe = with_defaults(in_steps(recipe, epoch_steps), family)
+        check_sampler(family, recipe.samples.sampler)
         found = {name: model.stored_dtype(name) for name in family.components}
         expected = torch.float16 if recipe.base.variant == "fp16" else family.published_dtype
         stored = {name: dtype or expected for name, dtype in found.items()}
         absent = tuple(name for name, dtype in found.items() if dtype is None)
         start = read_lora(recipe.lora.init, family) if recipe.lora.init else {}
-        missing = recipe.prior.count if recipe.prior else 0
+        missing = 0
+        if recipe.prior:
+            missing = recipe.prior.count or DRAWN_CLASS_IMAGES
         buckets, pictures, captions = (
             set(all_buckets(recipe.data, family.pixel_multiple)),
             ASSUMED_PICTURES,
             ASSUMED_PICTURES,
         )
+        most = max((len(source.references) for source in recipe.data.sources + recipe.validation_sources), default=0)
+        shown = {(max(buckets, key=_by_area),) * most}
         if catalog:
+            recipe = with_prompts(recipe, catalog)
             examples = catalog.subjects + catalog.priors + catalog.held_out
             missing, side = catalog.missing_priors, training_side(recipe.data, family)
             buckets = {example.bucket for example in examples} | ({Bucket(side, side)} if missing else set())
-            pictures, captions = len(examples), len(RowStream(recipe, catalog).captions())
-        captions += len(recipe.samples.prompts)
-        largest = max(buckets, key=lambda bucket: (bucket.area, bucket))
-        mixes = len(buckets) > 1 or isinstance(recipe.data.resolution, list)
-        return cls(
+            shown = {tuple(each.bucket for each in example.references) for example in examples}
+            if missing:
+                shown.add(())
+            pictures = sum(1 + len(example.references) for example in examples)
+            captions = len(RowStream(recipe, catalog).captions())
+        captions += len(recipe.samples.prompts or [])
+        largest = max(buckets, key=_by_area)
+        mixes = len(buckets) > 1 or len(shown) > 1 or isinstance(recipe.data.resolution, list)
+        work = cls(
             recipe, family, stored, largest, mixes, pictures + missing, captions, missing, processes, start, absent
         )
+        work = replace(
+            work,
+            stored_forms={name: model.stored_forms(name) for name in family.components},
+            steps_per_epoch=epoch_steps,
+            training_adapter=outline_of(model.training_adapter),
+            references=max(shown, key=lambda each: (sum(bucket.area for bucket in each), each)),
+            sample_references=_sample_references(recipe, family, len(max(shown, key=len))),
+        )
+        samplings_for(work.sample_prompts, work.default_samples, family)  # for its warnings
+        return work
 
     @property
     def rows(self) -> int:
@@ -79,22 +128,58 @@ class Workload:
 
     @property
     def frozen_encoders(self) -> list[TextEncoder]:
-        return [encoder for encoder in self.family.encoders if not self.changes.trains(encoder)]
+        return [encoder for encoder in self.family.encoders if not self.changes.trains(self.family, encoder)]
+
+    @cached_property
+    def sample_prompts(self) -> list[Prompt]:
+        return [recipe_prompt(line) for line in self.recipe.samples.prompts or ()]
+
+    @cached_property
+    def prompt_samplings(self) -> list[Sampling]:
+        """How each of them is drawn."""
+        default = self.default_samples
+        return [sampling_for(prompt, default, self.family) for prompt in self.sample_prompts]
 
     @property
     def sample_count(self) -> int:
-        return len(self.recipe.samples.prompts) * self.recipe.samples.count
+        return len(self.sample_prompts) * self.recipe.samples.count
 
     @property
     def samples(self) -> Sampling:
+        """What to plan for: the most demanding of the prompts' settings."""
+        return most_demanding(self.prompt_samplings or [self.default_samples])
+
+    @property
+    def default_samples(self) -> Sampling:
+        """For a prompt without options of its own."""
         samples = self.recipe.samples
         size = sample_size(samples, self.recipe.data, self.family)
-        return Sampling(*size, samples.steps or 1, samples.guidance or 0.0, samples.negative_prompt)
+        if self.sample_references and not samples.size:
+            size = self.sample_references[0].bucket.width, self.sample_references[0].bucket.height
+        sampling = Sampling(
+            *size, samples.steps or 1, samples.guidance or 0.0, samples.negative_prompt, samples.sampler
+        )
+        if not self.sample_references:
+            return sampling
+        return Editing(**asdict(sampling), references=digest([each.key for each in self.sample_references])[:16])
+
+    @property
+    def sample_buckets(self) -> tuple[Bucket, ...]:
+        """Of the samples' references."""
+        return tuple(reference.bucket for reference in self.sample_references)
+
+    @property
+    def largest_encoded(self) -> Bucket:
+        return max((self.bucket, *self.references, *self.sample_buckets), key=_by_area)
 
     @property
     def class_images(self) -> Sampling:
         side, prior = training_side(self.recipe.data, self.family), self.recipe.prior
         return Sampling(side, side, (prior and prior.steps) or 1, self.family.sampling_defaults.guidance)
+
+    def encodes_images(self, settings: Settings) -> bool:
+        """The samples' references are cached even where the training pictures are not."""
+        return settings.cache_latents or bool(self.sample_references)
 
     def with_memory(self, **keys: Any) -> "Workload":
         return replace(self, recipe=self.recipe.but(memory=self.recipe.memory.but(**keys)))
@@ -103,27 +188,83 @@ class Workload:
         return -(-self.rows // micro_batch)
 
     def accumulates(self, micro_batch: int) -> bool:
-        return self.passes(micro_batch) > 1 or (self.mixes_buckets and self.rows > 1)
+        """Whether a step may take more than one pass."""
+        return self.passes(micro_batch) > 1 or (self._rows_may_differ and self.rows > 1)
+
+    @property
+    def _rows_may_differ(self) -> bool:
+        return self.mixes_buckets or self.family.groups_by_caption_length
+
+    @property
+    def shapes_vary(self) -> bool:
+        """Whether passes may differ in their pictures' or captions' sizes."""
+        return self._rows_may_differ or any(encoder.masked_fields for encoder in self.family.encoders)
+
+    @property
+    def text_options(self) -> TextOptions:
+        return TextOptions.of(self.recipe.data)
+
+    @property
+    def shape(self) -> ModelShape:
+        return ModelShape(self.family, self.stored_dtypes, self.start, self.stored_forms, self.training_adapter)
 
     @cached_property
-    def model_identity(self) -> str:
-        """Changes with whatever can change a trace of the encoders or the VAE, besides the pictures' size."""
-        start = {
-            component: {name: (update.rank, update.magnitude is None) for name, update in layers.items()}
-            for component, layers in self.start.items()
-        }
-        return digest(self.family.configs, self.stored_dtypes, start, text_options(self.recipe.data))
+    def for_tracing(self) -> "Workload":
+        """What a trace is given, and keyed by. Names, rates and counts, which decide no size, are made alike.
 
-    @cached_property
-    def identity(self) -> str:
-        """Changes with whatever can change any trace."""
-        kept = {
-            "method": True,
-            "lora": True,
-            "train": {"text_encoder", "ema"},
-            "optimizer": {"name"},
-            "data": {"masked_loss"},
-        }
-        sizes = self.bucket, self.mixes_buckets, self.rows, self.processes, bool(self.sample_count)
-        samplings = self.samples, self.class_images
-        return digest(self.recipe.model_dump(include=kept), self.model_identity, sizes, samplings)  # type: ignore[arg-type]
+        A key that is not named here stays, so that forgetting a new one costs a trace and never gives a wrong figure.
+        """
+        given = self.recipe
+        samples = Samples(prompts=["a"] if self.sample_count else []).but(
+            size=given.samples.size, guidance=given.samples.guidance, negative_prompt=given.samples.negative_prompt
+        )
+        if (most := self.samples) != self.default_samples:
+            size = f"{most.width}x{most.height}"
+            samples = samples.but(size=size, guidance=most.guidance, negative_prompt=most.negative_prompt)
+        recipe = given.but(
+            model="",
+            output_dir=Path(),
+            name=None,
+            cache_dir=None,
+            seed=0,
+            base=Base(),
+            data=given.data.but(sources=[], trigger=None),
+            prior=given.prior and given.prior.but(prompt="a", images=None, count=1),
+            lora=given.lora.but(init=None, save_as="fp16"),
+            train=given.train.but(steps=1000, save_every=1000, keep_checkpoints=None),
+            optimizer=given.optimizer.but(lr=1.0, text_encoder_lr=1.0, schedule="constant", warmup_steps=0),
+            samples=samples,
+            validation=given.validation and given.validation.but(sources=[], hold_out=1, every=None),
+            logging=Logging(),
+            hub=None,
+            memory=Memory(),
+        )
+        alike = replace(self, recipe=recipe, pictures=1, captions=1, missing_priors=0, absent=(), steps_per_epoch=1)
+        return replace(alike, sample_references=tuple(map(blank_example, self.sample_buckets)))
+
+
+def blank_example(bucket: Bucket, references: Sequence[Bucket] = ()) -> Example:
+    no_file: Any = None
+    size = bucket.width, bucket.height
+    return Example("blank", "", "", size, bucket, 1, no_file, None, tuple(map(blank_example, references)))
+
+
+def _by_area(bucket: Bucket) -> tuple[int, Bucket]:
+    return bucket.area, bucket
+
+
+def _sample_references(recipe: Recipe, family: Family, in_a_pair: int) -> tuple[Example, ...]:
+    """Until the pictures are there to choose a pair from, references of the samples' own size stand in."""
+    if not recipe.samples.prompts:
+        return ()
+    size = Bucket(*sample_size(recipe.samples, recipe.data, family))
+    if recipe.samples.references is None:
+        return (blank_example(size),) * in_a_pair
+    return sample_references(recipe, size, family.pixel_multiple)
+
+
+def _pictures_per_epoch(recipe: Recipe, catalog: Catalog | None) -> int:
+    if catalog:
+        return sum(example.repeats for example in catalog.subjects)
+    sizes = len(recipe.data.resolution) if isinstance(recipe.data.resolution, list) else 1
+    return ASSUMED_PICTURES * sizes * sum(source.repeats for source in recipe.data.sources)

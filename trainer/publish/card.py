@@ -1,59 +1,67 @@
-"""README.md, the model card. It is written for strangers, so it names nothing on this machine."""
+"""The model card. It is written for strangers, so it names nothing on this machine."""
 
 import io
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
-from trainer.files import SAFETENSORS_SUFFIXES, write_text
-from trainer.publish.record import numbered_folders, read_summary
-from trainer.publish.samples import Sample, samples_in
+from trainer import run_files
+from trainer.files import SAFETENSORS_SUFFIXES
 from trainer.publish.templates import render
-from trainer.recipe.reader import read_recipe
 from trainer.recipe.schema import Recipe
-from trainer.terminal import printable
+from trainer.store.drawn import is_drawn
+from trainer.store.folder import RunFolder
+from trainer.store.record import Sample
+from trainer.text import printable
 
-LORA_FILE = "pytorch_lora_weights.safetensors"
-KOHYA_FILE = "lora.kohya.safetensors"
 _MOST_SAMPLES = 8
 
 
-def write_model_card(folder: Path) -> Path:
-    write_text(folder / "README.md", card_text(folder))
-    return folder / "README.md"
-
-
-def card_text(folder: Path, repo: str | None = None) -> str:
+def card_text(folder: RunFolder, repo: str | None = None) -> str:
     """With `repo`, the usage snippet loads from that hub repository, and otherwise from the card's own folder."""
-    recipe, summary, samples = read_recipe(folder / "recipe.yaml"), read_summary(folder), shown_samples(folder)
-    prompts = [source.prompt for source in recipe.data.sources if source.prompt]
-    triggers = [recipe.data.trigger] if recipe.data.trigger else list(dict.fromkeys(prompts))
+    record, samples = folder.record, shown_samples(folder)
+    recipe, summary, triggers = record.launched_recipe(), record.summary, record.triggers
+    assert summary
     return render(
         "card.md.j2",
         front_matter=_front_matter(recipe, summary["family"], triggers, samples),
-        name=repo.split("/")[-1] if repo else folder.resolve().name,
+        name=repo.split("/")[-1] if repo else folder.path.resolve().name,
         repo=repo,
         recipe=recipe,
         run=summary,
+        edits=_edits(recipe),
         base=_hub_id(recipe.model),
         vae=_hub_id(recipe.base.vae),
+        autoencoder_class=record.autoencoder_class,
         triggers=triggers,
+        class_prompts=record.class_prompts,
         samples=samples,
         prompt=next(iter([*(sample.prompt for sample in samples), *triggers]), "a photo"),
-        lora_file=LORA_FILE,
-        kohya_file=KOHYA_FILE if (folder / KOHYA_FILE).exists() else None,
+        model_folder=run_files.MODEL,
+        lora_file=run_files.DIFFUSERS_FILE,
+        kohya_file=run_files.KOHYA_FILE if folder.is_ours(run_files.KOHYA_FILE) else None,
     )
 
 
-def shown_samples(folder: Path) -> list[Sample]:
-    """The newest samples, with one of each prompt before a second of any."""
-    for step_folder in reversed(numbered_folders(folder / "samples").values()):
-        if samples := samples_in(step_folder):
-            return sorted(samples, key=lambda sample: int(sample.path.stem.split("-")[1]))[:_MOST_SAMPLES]
-    return []
+def shown_samples(folder: RunFolder) -> list[Sample]:
+    """The finished weights' samples that are still as they were drawn, one of each prompt before a second of any."""
+    record = folder.record
+    seen: Counter[str] = Counter()
+    ranked = []
+    for sample in record.samples:
+        is_final = record.finished and sample.step == record.finished.step
+        if is_final and is_drawn(folder.path / sample.name, sample.prompt, sample.seed):
+            ranked.append((seen[sample.prompt], sample))
+            seen[sample.prompt] += 1
+    return [sample for _, sample in sorted(ranked, key=lambda pair: pair[0])[:_MOST_SAMPLES]]
+
+
+def _edits(recipe: Recipe) -> bool:
+    return any(source.references for source in recipe.data.sources)
 
 
 def _hub_id(model: str | None) -> str | None:
@@ -69,7 +77,7 @@ def _front_matter(recipe: Recipe, family: str, triggers: list[str], samples: lis
     lora = recipe.method == "lora"
     facts: dict[str, Any] = {
         "library_name": "diffusers",
-        "pipeline_tag": "text-to-image",
+        "pipeline_tag": "image-to-image" if _edits(recipe) else "text-to-image",
         "tags": ["fitbooth", family, *(["lora", "template:diffusion-lora"] if lora else ["dreambooth"])],
     }
     if base := _hub_id(recipe.model):
@@ -77,7 +85,7 @@ def _front_matter(recipe: Recipe, family: str, triggers: list[str], samples: lis
     if triggers:
         facts["instance_prompt"] = quoted(triggers[0])
     if samples:
-        facts["widget"] = [{"text": quoted(sample.prompt), "output": {"url": sample.link}} for sample in samples]
+        facts["widget"] = [{"text": quoted(sample.prompt), "output": {"url": sample.name}} for sample in samples]
     yaml, text = YAML(), io.StringIO()
     yaml.width = 2**30  # a folded line could begin with the `---` that ends the front matter
     yaml.dump(facts, text)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer.publish.record import Point
+from trainer.store.metrics import Point
 
 _MOST_POINTS = 500
 _MOST_DOTS = 60
@@ -19,6 +19,10 @@ class Chart:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     best: tuple[float, float | None] | None
+    last_step: int
+
+    def position(self, step: int) -> float:
+        return round(100 * step / self.last_step, 2)
 
 
 def chart(points: list[Point], last_step: int, best_step: int | None = None, smooth: bool = False) -> Chart | None:
@@ -51,6 +55,7 @@ def chart(points: list[Point], last_step: int, best_step: int | None = None, smo
         x_ticks=[(place(t, low)[0], f"{t:,.0f}") for t in _ticks(0, last_step) if t <= last_step and t == int(t)],
         y_ticks=[(place(0, t)[1], _label(t)) for t in y_ticks],
         best=best,
+        last_step=last_step,
     )
 
 

@@ -1,22 +1,23 @@
-"""Uploads a run's results. Only what is listed here leaves the machine."""
+"""Uploads a run's results. Only what its record lists leaves the machine."""
 
+import hashlib
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
+from trainer import run_files
 from trainer.errors import BadInput, Failure
-from trainer.publish.card import KOHYA_FILE, LORA_FILE, card_text, shown_samples
-from trainer.recipe.reader import read_recipe
+from trainer.events import warn
+from trainer.publish.card import card_text, shown_samples
 from trainer.recipe.schema import Hub
+from trainer.store.folder import RunFolder
 
-_PIPELINE_FILE = re.compile(
-    r"model_index\.json|\w+/(\w*config\.json|\w[\w.-]*\.safetensors(\.index\.json)?"
-    r"|(tokenizer|vocab|special_tokens_map|added_tokens)\.json|merges\.txt|\w+\.model)"
-)
+_LARGEST_IN_GIT = 50_000_000
 _ORIGIN_KEYS = re.compile(r"_?name_or_path|\w+_file")
 
 
@@ -38,44 +39,72 @@ def check_hub(hub: Hub | None) -> None:
         )
 
 
-def upload(folder: Path, hub: Hub) -> str:
+def upload(folder: RunFolder, hub: Hub) -> str:
     """Makes one commit, and returns the repository's address."""
     check_hub(hub)
     files, api = _results(folder), huggingface_hub.HfApi()
-    repo = hub.repo or re.sub(r"[^A-Za-z0-9_]+", "-", folder.resolve().name)[:96].strip("-") or "fitbooth-run"
+    repo = hub.repo or re.sub(r"[^A-Za-z0-9_]+", "-", folder.path.resolve().name)[:96].strip("-") or "fitbooth-run"
     try:
         address = api.create_repo(repo, private=hub.private, exist_ok=True)
         repo = address.repo_id
-        if hub.private and not api.model_info(repo).private:
+        present = api.model_info(repo, files_metadata=True)
+        if hub.private and not present.private:
             raise BadInput(
                 f"{repo} already exists and is public, so nothing was uploaded.",
                 "Name another hub.repo, or set hub.private to false, and run the same train command again.",
             )
-        files["README.md"] = card_text(folder, repo).encode()
-        additions = [huggingface_hub.CommitOperationAdd(name, content) for name, content in files.items()]
-        api.create_commit(repo, additions, commit_message="Upload with fitbooth")
+        files[run_files.CARD] = card_text(folder, repo).encode()
+        additions = {name: huggingface_hub.CommitOperationAdd(name, content) for name, content in files.items()}
+        hashes = {name: _hashes(addition) for name, addition in additions.items()}
+        earlier = folder.record.uploaded.get(repo, {})
+        there = {file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in present.siblings or ()}
+        ours = {name for name, found in there.items() if found in (*earlier.get(name, ()), *hashes.get(name, ()))}
+        in_the_way = (there.keys() - ours) & files.keys()
+        if run_files.CARD in in_the_way:
+            warn(f"The {run_files.CARD} of {repo} is not as this run uploaded it, so it stays.")
+            del additions[run_files.CARD]
+        if names := sorted(in_the_way - {run_files.CARD}):
+            raise BadInput(
+                f"{repo} holds a {names[0]} that this run did not put there, so nothing was uploaded.",
+                "Name another hub.repo, or delete that file on the hub, and run the same train command again.",
+            )
+        # What an earlier upload of this run put there, such as the sample of a prompt that has since been removed.
+        deletions = [huggingface_hub.CommitOperationDelete(name) for name in sorted(ours - files.keys())]
+        operations: list[Any] = [*additions.values(), *deletions]
+        api.create_commit(repo, operations, commit_message="Upload with fitbooth")
     except Failure:
         raise
     except Exception as error:  # the hub's client raises its transport's own types too
         raise Failure(
             f"The upload to {repo} failed. {type(error).__name__}: {error}",
-            f"Everything is still in {folder}. Check the connection and that your token may write, "
+            f"Everything is still in {folder.path}. Check the connection and that your token may write, "
             "then run the same train command again: it retries the upload without training.",
         ) from None
+    folder.update(uploaded=folder.record.uploaded | {repo: hashes})
     return str(address)
 
 
-def _results(folder: Path) -> dict[str, Path | bytes]:
-    if read_recipe(folder / "recipe.yaml").method == "lora":
-        needed, weights = folder / LORA_FILE, [folder / LORA_FILE, folder / KOHYA_FILE]
-    else:
-        model = folder / "model"
-        needed = model / "model_index.json"
-        weights = [path for path in model.rglob("*") if _PIPELINE_FILE.fullmatch(path.relative_to(model).as_posix())]
-    if not needed.is_file():
-        raise BadInput(f"{needed} is missing, so there is nothing to upload.", "Run the train command to its end.")
-    paths = [*filter(Path.is_file, sorted(weights)), *(sample.path for sample in shown_samples(folder))]
-    return {path.relative_to(folder).as_posix(): _without_origin(path) for path in paths}
+def _hashes(addition: huggingface_hub.CommitOperationAdd) -> list[str]:
+    """The hub knows a large file by its SHA-256, and a small one by its id in git."""
+    hashes = [addition.upload_info.sha256.hex()]
+    if addition.upload_info.size <= _LARGEST_IN_GIT:
+        with addition.as_file() as file:
+            hashes.append(hashlib.sha1(b"blob %d\0" % addition.upload_info.size + file.read()).hexdigest())
+    return hashes
+
+
+def _results(folder: RunFolder) -> dict[str, Path | bytes]:
+    finished = folder.record.finished
+    if finished is None:
+        raise BadInput(f"{folder.path} has no finished weights to upload.", "Run the train command to its end.")
+    if strangers := [name for name in finished.outputs if not folder.is_ours(name)]:
+        if run_files.checkpoint_steps(folder.path):
+            remedy = "Move it away if it is there, and run the same train command, which writes it again."
+        else:
+            remedy = "Put the run's own file back, and run the same train command again."
+        raise BadInput(f"{folder.path / strangers[0]} is not as the run wrote it, so nothing was uploaded.", remedy)
+    names = [*finished.outputs, *(sample.name for sample in shown_samples(folder))]
+    return {name: _without_origin(folder.path / name) for name in names}
 
 
 def _without_origin(path: Path) -> Path | bytes:

@@ -5,7 +5,7 @@ from functools import cache
 
 import jinja2
 
-from trainer.terminal import printable
+from trainer.text import printable
 
 
 def render(name: str, /, **values: object) -> str:

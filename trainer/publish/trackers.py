@@ -13,9 +13,10 @@ import numpy as np
 from PIL import Image
 
 from trainer.errors import BadInput
+from trainer.events import warn
 from trainer.files import write_text
 from trainer.recipe.schema import Logging
-from trainer.terminal import warn
+from trainer.run_files import LOGS, WANDB_ID
 
 _LONGEST_TAG = 60
 
@@ -36,7 +37,7 @@ class Trackers:
         self._open: dict[str, Any] = {}
         for name in dict.fromkeys(logging.trackers):
             with self._dropped_on_failure(name):
-                self._open[name] = _tracker(name, logging.project, folder / "logs")
+                self._open[name] = _tracker(name, logging.project, folder / LOGS)
                 self._open[name].start()
                 self._open[name].store_init_configuration(dict(_flat(config)))
 
@@ -79,7 +80,7 @@ def _tracker(name: str, project: str, logs: Path) -> Any:
     PartialState()  # the trackers' own log messages need it
     if name == "tensorboard":
         return tracking.TensorBoardTracker("tensorboard", logs)
-    identity = logs / "wandb-id.txt"
+    identity = logs / WANDB_ID
     if not identity.exists():
         write_text(identity, uuid.uuid4().hex)
     return tracking.WandBTracker(

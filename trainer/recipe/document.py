@@ -13,10 +13,11 @@ from trainer.errors import BadInput
 from trainer.recipe import keys
 from trainer.recipe.keys import Key
 from trainer.recipe.problems import COMMA_ADVICE, Problems
-from trainer.terminal import printable
+from trainer.text import printable
 
-MAX_BYTES = 256 * 1024
-MAX_VALUES = 10_000
+# Room for the longest lists that the schema takes, with every default written out as in a run's own recipe.
+MAX_BYTES = 16 * 1024 * 1024
+MAX_VALUES = 300_000
 MAX_DEPTH = 16
 BACKSLASH_ADVICE = "a backslash inside double quotes is an escape. Use single quotes or forward slashes"
 
@@ -51,8 +52,12 @@ def _check_size(text: str) -> None:
     """Stops at the limit, where composing would first read everything."""
     depth = values = 0
     for event in YAML(typ="safe", pure=True).parse(text):
-        depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
-        values += isinstance(event, NodeEvent)
+        if isinstance(event, CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, CollectionEndEvent):
+            depth -= 1
+        if isinstance(event, NodeEvent):
+            values += 1
         if values > MAX_VALUES or depth > MAX_DEPTH:
             raise _TooLarge
 
@@ -67,7 +72,8 @@ class _Document:
 
     def value(self, node: Node, key: Key) -> Any:
         self.values += 1
-        self.characters += len(node.value) if isinstance(node, ScalarNode) else 0
+        if isinstance(node, ScalarNode):
+            self.characters += len(node.value)
         if self.values > MAX_VALUES or self.characters > MAX_BYTES or len(key) > MAX_DEPTH:
             raise _TooLarge
         if keys.is_list(key) and not isinstance(node, SequenceNode) and not _is(node, "null"):
@@ -89,7 +95,8 @@ class _Document:
         for name_node, value_node in node.value:
             name = name_node.value if isinstance(name_node, ScalarNode) else "?"
             if _is(name_node, "merge"):
-                for other in value_node.value if isinstance(value_node, SequenceNode) else [value_node]:
+                others = value_node.value if isinstance(value_node, SequenceNode) else [value_node]
+                for other in others:
                     if isinstance(other, MappingNode):
                         merged = self.value(other, key) | merged
                     else:
@@ -155,6 +162,8 @@ def _syntax_error(name: str, text: str, error: YAMLError) -> BadInput:
         advice = _CURLY_ADVICE
     else:
         advice = "check the indentation, and put quotes around text that holds `: ` or starts with a symbol"
-    where = f"line {numbers[-1] + 1}" + (f" (in what starts on line {numbers[0] + 1})" if len(numbers) > 1 else "")
+    where = f"line {numbers[-1] + 1}"
+    if len(numbers) > 1:
+        where += f" (in what starts on line {numbers[0] + 1})"
     cause = f"{name} is not valid YAML at {where}: {str(error.problem)[:200]}."
     return BadInput(printable(cause), f"{advice[0].upper()}{advice[1:]}.")

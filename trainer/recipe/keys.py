@@ -1,10 +1,10 @@
 """What each key accepts, read from the JSON Schema so that the reader, its errors and the docs agree."""
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
-from trainer.recipe.schema import Recipe
+from trainer.recipe.schema import EPOCHS_PATTERN, Recipe
 
 Key = tuple[str | int, ...]
 Form = dict[str, Any]
@@ -19,6 +19,11 @@ def json_schema() -> Form:
 
 def forms(key: Key) -> list[Form]:
     """The alternatives that a key's value may take. Empty for a key that does not exist."""
+    return _forms(tuple(0 if isinstance(part, int) else part for part in key))
+
+
+@lru_cache(maxsize=1024)
+def _forms(key: Key) -> list[Form]:
     found = [json_schema()]
     for part in key:
         found = [form for parent in found for form in _alternatives(_child(parent, part))]
@@ -26,6 +31,7 @@ def forms(key: Key) -> list[Form]:
 
 
 def kinds(key: Key) -> set[str]:
+    """The JSON types that a key takes, apart from null."""
     return {form["type"] for form in forms(key)}
 
 
@@ -34,10 +40,12 @@ def choices(key: Key) -> list[str]:
 
 
 def is_text(key: Key) -> bool:
+    """Whether a key takes free text, and nothing else."""
     return kinds(key) == {"string"} and not choices(key)
 
 
 def is_path(key: Key) -> bool:
+    """Whether a key's text may name a file or folder."""
     may_be_local = key == ("model",) or key[:1] == ("base",) or key[-1:] == ("dataset",)
     return is_text(key) and (may_be_local or forms(key)[0].get("format") == "path")
 
@@ -51,6 +59,7 @@ def children(key: Key) -> dict[str, Form]:
 
 
 def all_keys(key: Key = ()) -> Iterator[Key]:
+    """Every key below `key`. Item 0 stands for all of a list's."""
     for name in children(key):
         yield (*key, name)
         yield from all_keys((*key, name))
@@ -75,13 +84,19 @@ def _in_words(form: Form, key: Key) -> list[str]:
         case "boolean":
             return ["`true`", "`false`"]
         case "integer" | "number" as kind:
-            return [("a whole number" if kind == "integer" else "a number") + (f" ({bounds})" if bounds else "")]
+            number = "a whole number" if kind == "integer" else "a number"
+            return [f"{number} ({bounds})" if bounds else number]
         case "array":
             count = f" of {len(form['prefixItems'])}" if "prefixItems" in form else ""
-            return [f"a {'non-empty ' * (form.get('minItems') == 1)}list{count}, each {accepted((*key, 0))}"]
+            noun = "non-empty list" if form.get("minItems") == 1 else "list"
+            return [f"a {noun}{count}, each {accepted((*key, 0))}"]
         case "object":
             return ["a section of keys"]
-    return ["a path" if form.get("format") == "path" else "WIDTHxHEIGHT" if "pattern" in form else "text"]
+    if form.get("format") == "path":
+        return ["a path"]
+    if form.get("pattern") == EPOCHS_PATTERN:
+        return ["`N epochs`"]
+    return ["WIDTHxHEIGHT" if "pattern" in form else "text"]
 
 
 def _choices(form: Form) -> list[str]:

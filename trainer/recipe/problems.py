@@ -1,7 +1,6 @@
 """Everything wrong with a recipe, gathered and told at once, by key and line."""
 
 import re
-from difflib import get_close_matches
 from typing import Any
 
 from pydantic import ValidationError
@@ -9,25 +8,12 @@ from pydantic import ValidationError
 from trainer.errors import BadInput
 from trainer.recipe import keys
 from trainer.recipe.keys import Key
-from trainer.terminal import printable
+from trainer.recipe.suggestions import explain_unknown, mistyped
+from trainer.text import printable
 
 TOKEN_ADVICE = "a hub token does not belong in a recipe, which gets shared. Run `hf auth login` or set HF_TOKEN"
 COMMA_ADVICE = "write numbers with a decimal point and no thousands separator, as in 0.5 or 1000"
 MOST_SHOWN = 30
-
-# What other trainers call our keys.
-_OTHER_NAMES = {
-    "learning_rate": "lr",
-    "lr_scheduler": "schedule",
-    "max_train_steps": "steps",
-    "epochs": "steps",
-    "instance_prompt": "prompt",
-    "instance_data_dir": "images",
-    "pretrained_model_name_or_path": "model",
-    "network_dim": "rank",
-    "gradient_accumulation_steps": "batch_size",
-    "r": "rank",
-}
 
 
 class Problems:
@@ -48,6 +34,7 @@ class Problems:
         self.add(key, _unknown(key) if len(self._found) < MOST_SHOWN else "unknown key")
 
     def add_invalid(self, error: ValidationError) -> None:
+        """Puts what pydantic found into our words."""
         # Deepest first: a wrong item says more than the list around it failing each member of a union.
         for detail in sorted(error.errors(), key=lambda detail: -len(_known_part(detail["loc"]))):
             key = _known_part(detail["loc"])
@@ -55,15 +42,18 @@ class Problems:
                 continue
             if detail["type"] == "value_error":
                 self.add(key, str(detail["ctx"]["error"]))
+            elif detail["type"] == "too_long" and keys.is_list(key):
+                self.add(key, f"has {len(detail['input']):,} items, past the limit of {detail['ctx']['max_length']:,}")
             elif detail["type"] == "missing":
                 self.add(key, _missing(key))
             else:
                 self.add(key, _wrong_value(key, detail["input"]))
 
     def raise_any(self) -> None:
+        """Raises one BadInput for all the problems, in the order of their lines."""
         if not self._found:
             return
-        lines = [f"  {self._where(key)}: {text.rstrip('.')}{'.' * (text[-1] != '?')}" for key, text in self._in_order()]
+        lines = [f"  {self._where(key)}: {_as_sentence(text)}" for key, text in self._in_order()]
         if len(lines) > MOST_SHOWN:
             lines[MOST_SHOWN:] = [f"  ... and {len(lines) - MOST_SHOWN} more."]
         count = "a problem" if len(self._found) == 1 else f"{len(self._found)} problems"
@@ -82,6 +72,10 @@ class Problems:
         return f"{name} ({self._place(key)})" if self._place(key) else name
 
 
+def _as_sentence(text: str) -> str:
+    return text if text.endswith("?") else f"{text.rstrip('.')}."
+
+
 def _known_part(location: Key) -> Key:
     """Drops the names of a union's members, which pydantic puts among the keys."""
     key: Key = ()
@@ -98,16 +92,24 @@ def _missing(key: Key) -> str:
 
 
 def _wrong_value(key: Key, value: Any) -> str:
-    shown = "a section" if isinstance(value, dict) else "an empty value" if value in (None, "") else f"`{value}`"
-    text = f"must be {keys.accepted(key)}, not {shown if len(shown) < 80 else shown[:76] + '...`'}"
+    text = f"must be {keys.accepted(key)}, not {_shown(value)}"
     if isinstance(value, str):
         if re.fullmatch(r"[-+]?[\d.]*[, '\xa0\u202f]\d[\d,. ]*(e[-+]?\d+)?\s*(gb)?", value, re.IGNORECASE):
             return f"{text}; {COMMA_ADVICE}"
-        if close := get_close_matches(value[:80].lower(), keys.choices(key), n=1):
-            return f"{text}. Did you mean `{close[0]}`?"
+        if close := mistyped(value[:80].lower(), keys.choices(key)):
+            return f"{text}. Did you mean `{close}`?"
     elif keys.is_text(key) and isinstance(value, dict | list):
         return f"{text}. Put quotes around text that holds a colon or brackets"
     return text
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return "a section"
+    if value in (None, ""):
+        return "an empty value"
+    text = str(value)
+    return f"`{text}`" if len(text) < 78 else f"`{text[:75]}...`"
 
 
 def _unknown(key: Key) -> str:
@@ -117,19 +119,4 @@ def _unknown(key: Key) -> str:
         return TOKEN_ADVICE
     if "\xa0" in typed:
         return "unknown key. Replace the non-breaking spaces on this line with ordinary ones"
-    name = _OTHER_NAMES.get(name, name)
-    siblings = list(keys.children(key[:-1]))
-    if name in siblings:
-        return f"unknown key. Did you mean `{name}`?"
-    if elsewhere := [other for other in keys.all_keys() if name in (other[-1], keys.dotted(other))]:
-        nested = ", written as nested sections" if "." in name else ""
-        return f"unknown key here. Did you mean {_either(elsewhere)}{nested}?"
-    if close := get_close_matches(name, siblings, n=1):
-        return f"unknown key. Did you mean `{close[0]}`?"
-    if close := get_close_matches(name, [str(other[-1]) for other in keys.all_keys()], n=1, cutoff=0.7):
-        return f"unknown key. Did you mean {_either([other for other in keys.all_keys() if other[-1] == close[0]])}?"
-    return f"unknown key. The keys here are {', '.join(siblings)}" if siblings else "unknown key"
-
-
-def _either(candidates: list[Key]) -> str:
-    return " or ".join(f"`{keys.dotted(key)}`" for key in candidates)
+    return explain_unknown(key, name)

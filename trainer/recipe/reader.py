@@ -10,16 +10,23 @@ from trainer.errors import BadInput
 from trainer.files import read_text
 from trainer.recipe import keys
 from trainer.recipe.document import MAX_BYTES, parse
+from trainer.recipe.foreign import refuse_foreign_keys, refuse_foreign_text
 from trainer.recipe.keys import Key
 from trainer.recipe.problems import Problems
 from trainer.recipe.schema import Recipe
 from trainer.recipe.spelling import tidy
-from trainer.terminal import printable
+from trainer.text import printable
 
-SHIPPED = Path(__file__).resolve().parents[2] / "recipes"
+# A wheel has the recipes inside this package. A clone has them at its top.
+_IN_A_WHEEL = Path(__file__).with_name("shipped")
+SHIPPED = _IN_A_WHEEL if _IN_A_WHEEL.is_dir() else Path(__file__).resolve().parents[2] / "recipes"
 
 _COMMAND_LINE = "command line"
 _SOURCES: Key = ("data", "sources")
+# Whoever types `samples=` wants none, and not the default ones.
+_SWITCHED_OFF: dict[Key, Any] = {("samples",): {"prompts": []}, ("samples", "prompts"): []}
+# An override of one replaces the file's other.
+_INSTEAD_OF: dict[Key, str] = {("train", "steps"): "epochs", ("train", "epochs"): "steps"}
 
 
 def read_recipe(
@@ -28,12 +35,9 @@ def read_recipe(
     """`name` is a file or a shipped recipe. Overrides apply last, so they reach the source that `images` makes."""
     path = find_recipe(name)
     problems = Problems(str(path))
-    values = parse(read_text(path, MAX_BYTES), problems)
-    if not isinstance(values, dict):
-        cause = f"{path} is empty." if values is None else f"{path} is not a recipe: it holds no `key: value` lines."
-        raise BadInput(cause, "A recipe needs `model`, `output_dir` and `data.sources`; see docs/recipe.md.")
+    values = _read_values(path, problems)
     if images is not None:
-        values = _assign(values, _SOURCES, [{"images": images}], problems)
+        values = _assign(values, _SOURCES, [{"images": images, **_references_in(values)}], problems)
     if prompt is not None:
         sources = values["data"].get("sources") if isinstance(values.get("data"), dict) else None
         if isinstance(sources, list) and len(sources) > 1:
@@ -48,10 +52,12 @@ def read_recipe(
 
 
 def build_recipe(values: dict) -> Recipe:
+    """A recipe from nested values, tidied and refused as a file's would be."""
     return _validated(values, Problems())
 
 
 def find_recipe(name: str | Path) -> Path:
+    """The file of that name or, if there is none, the shipped recipe."""
     path = Path(name)
     if path.exists() and not path.is_dir():
         return path
@@ -60,6 +66,30 @@ def find_recipe(name: str | Path) -> Path:
         return shipped[path.name.removesuffix(".yaml")]
     cause = f"{path} is a folder, not a recipe." if path.is_dir() else f"There is no recipe {path}."
     raise BadInput(printable(cause), f"Give a YAML file, or one of the shipped recipes: {', '.join(shipped)}.")
+
+
+def _read_values(path: Path, problems: Problems) -> dict:
+    text = read_text(path, MAX_BYTES)
+    try:
+        values = parse(text, problems)
+    except BadInput:
+        refuse_foreign_text(path, text)
+        raise
+    if not isinstance(values, dict) or path.suffix.lower() == ".toml":
+        refuse_foreign_text(path, text)
+    if not isinstance(values, dict):
+        cause = f"{path} is empty." if values is None else f"{path} is not a recipe: it holds no `key: value` lines."
+        raise BadInput(cause, "A recipe needs `model`, `output_dir` and `data.sources`; see docs/recipe.md.")
+    refuse_foreign_keys(path, values)
+    return values
+
+
+def _references_in(values: dict) -> dict:
+    """An edit recipe stays one when --images replaces its source."""
+    match values:
+        case {"data": {"sources": [{"references": references}]}} | {"data": {"sources": {"references": references}}}:
+            return {"references": references}
+    return {}
 
 
 def _validated(values: dict, problems: Problems) -> Recipe:
@@ -90,13 +120,15 @@ def _override(values: dict, override: str, problems: Problems) -> dict:
         return values
     value: Any
     if text in ("", "null"):
-        value = None
+        value = _SWITCHED_OFF.get(key)
     elif keys.is_text(key):
         value = text
     elif keys.is_list(key) and keys.is_text((*key, 0)) and not (text.startswith("[") and text.endswith("]")):
         value = [text]
     else:
         value = parse(text, problems, key, _COMMAND_LINE)
+    if key in _INSTEAD_OF and value is not None:
+        values = _assign(values, ("train", _INSTEAD_OF[key]), None, problems)
     return _assign(values, key, value, problems)
 
 

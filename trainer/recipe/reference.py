@@ -1,4 +1,4 @@
-"""Writes docs/recipe.md and docs/recipe.schema.json from the schema: `python -m trainer.recipe.reference`."""
+"""Writes docs/recipe.schema.json, and docs/recipe.md's tables, from the schema."""
 
 import copy
 import json
@@ -10,58 +10,26 @@ from trainer.files import write_text
 from trainer.recipe import keys
 from trainer.recipe.document import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from trainer.recipe.keys import Form, Key
+from trainer.recipe.schema import MOST_PROMPTS, MOST_SOURCES
 
-_INTRODUCTION = f"""\
-# Recipe
+MARKER = "<!-- The rest is generated from trainer/recipe/schema.py by `python -m trainer.recipe.reference`. -->"
 
-<!-- Generated from trainer/recipe/schema.py by `python -m trainer.recipe.reference`. -->
+_LIMITS = f"""\
+## Limits
 
-A recipe is a YAML file. Everything outside `memory` says what is learned; `memory` says how it fits.
-Only `model`, `output_dir` and one source are required.
-
-```yaml
-model: black-forest-labs/FLUX.1-dev
-output_dir: runs/dog
-data:
-  sources:
-    - images: photos/dog
-      prompt: a photo of sks dog
-```
-
-For completion in an editor, start the file with `# yaml-language-server: $schema=PATH`, where `PATH` leads to
-[recipe.schema.json](recipe.schema.json).
-
-## On the command line
-
-| Argument | Effect |
-|---|---|
-| `RECIPE` | A file, or a shipped recipe's name, such as `flux_lora`. |
-| `--images DIR` | Replaces `data.sources` by that one folder. |
-| `--prompt TEXT` | Sets the prompt of the only source. |
-| `train.steps=800`, `data.sources.0.repeats=3` | Sets any key, after the two above. List items count from 0. |
-| `"data.trigger=a dog: #1"` | A key that takes text gets it exactly as typed. Other values are YAML. |
-| `"samples.prompts=[a dog, a cat]"` | A list. Without the brackets, the whole text is one item. |
-| `prior=` or `prior=null` | Puts a key or section back to its default. |
-
-## How values are read
-
-- The file is UTF-8, with or without a BOM, or UTF-16. Every mistake is reported at once, with its key and line.
-- Relative paths start at the working directory, and `~` is your home folder.
-- Write a Windows path bare or in single quotes. In double quotes `\\t` is a tab, so it is refused.
-- Text stays as typed: `trigger: 007` and `prompt: no` need no quotes. Text that holds `: ` or ` #` does.
-- `1e-4` is a number. `0,5` and `1,000` are refused, and so is `1.000` as a whole number. `vram: 12GB` is 12.
-- `yes`, `no`, `on` and `off` work for switches. For a count of blocks they mean all and none.
-- An empty key or section is as if absent. `hub: {{}}` turns a section on with its defaults.
-- A key given twice is refused. So is a hub token: use `hf auth login` or `HF_TOKEN`.
-- Limits, with aliases expanded: {MAX_BYTES // 1024} KiB, {MAX_VALUES:,} values and {MAX_DEPTH} levels.
+A recipe has at most {MOST_SOURCES:,} sources and {MOST_PROMPTS:,} sample prompts. With its aliases expanded, it
+may take {MAX_BYTES // 1024**2} MiB, {MAX_VALUES:,} values and {MAX_DEPTH} levels.
 """
 
 
-def reference_text() -> str:
-    return "\n".join([_INTRODUCTION, *_sections((), {})])
+def reference_text(page: str) -> str:
+    """The page with all that follows its marker written anew."""
+    introduction = page.partition(MARKER)[0]
+    return "\n".join([f"{introduction}{MARKER}\n", *_sections((), {}), _LIMITS])
 
 
 def schema_text() -> str:
+    """The JSON Schema for editors, with the rule that a source has one origin."""
     schema: Form = {"$schema": "https://json-schema.org/draft/2020-12/schema"} | copy.deepcopy(keys.json_schema())
     for section in [schema, *schema["$defs"].values()]:
         for form in section["properties"].values():
@@ -104,5 +72,6 @@ def _shown(default: Any) -> str:
 
 
 if __name__ == "__main__":
-    write_text(Path("docs/recipe.md"), reference_text())
+    reference = Path("docs/recipe.md")
+    write_text(reference, reference_text(reference.read_text(encoding="utf-8")))
     write_text(Path("docs/recipe.schema.json"), schema_text())

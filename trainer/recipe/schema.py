@@ -1,7 +1,8 @@
 """Every recipe key. The JSON Schema and the docs' reference are generated from these classes."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from PIL import ImageColor
 from pydantic import (
@@ -12,17 +13,38 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializerFunctionWrapHandler,
     field_validator,
+    model_serializer,
     model_validator,
 )
+
+from trainer import run_files
+from trainer.run_files import NOT_IN_A_NAME
 
 Auto = Literal["auto"]
 Probability = Annotated[float, Field(ge=0, lt=1)]
 Pixels = Annotated[int, Field(ge=16, le=4096)]
 Size = Annotated[str, Field(pattern=r"^[1-9][0-9]{1,3}x[1-9][0-9]{1,3}$")]
 Precision = Literal["fp32", "bf16", "fp16"]
+Rank = Annotated[int, Field(ge=1, le=1024)]
+Timestep = Annotated[int, Field(ge=0, le=1000)]
+Sampler = Literal["ddim", "euler", "euler_a", "heun", "dpmpp_2m", "dpmpp_2m_karras", "unipc"]
+
+EPOCHS_PATTERN = r"^([1-9][0-9]{0,8}(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*) epochs?$"
+Epochs = Annotated[str, Field(pattern=EPOCHS_PATTERN)]
+if TYPE_CHECKING:
+    # `recipe.epochs.in_steps` turns `2 epochs` into a number before anything counts with it.
+    Steps = int
+    StepsOrZero = int
+else:
+    Steps, StepsOrZero = PositiveInt | Epochs, NonNegativeInt | Epochs
 
 LOWEST_PRODIGY_RATE = 0.1
+DRAWN_CLASS_IMAGES = 100
+NO_ADAPTER = "none"
+MOST_SOURCES = 5_000
+MOST_PROMPTS = 10_000
 
 
 def key(default: Any, description: str) -> Any:
@@ -33,6 +55,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     def but(self, **changes: Any) -> Self:
+        """A copy with some keys changed. The new values are not validated."""
         return self.model_copy(update=changes)
 
 
@@ -41,57 +64,83 @@ class Base(Section):
 
     revision: str | None = key(None, "Branch, tag or commit of a hub model.")
     variant: str | None = key(None, "Which weight files to prefer, such as `fp16`.")
-    prediction: Literal["epsilon", "v"] | None = key(None, "What an SD or SDXL model predicts, if it does not say.")
+    prediction: Literal["epsilon", "v"] | None = key(None, "What the model predicts, if it does not say.")
+    zero_terminal_snr: bool | None = key(
+        None,
+        "Whether the noise schedule ends in pure noise (zero terminal SNR). "
+        "Default: as the model says; on for a single file that predicts v and has no markers.",
+    )
+    distilled: bool | None = key(None, "Whether the model is step-distilled, where its files cannot tell.")
+    training_adapter: str | None = key(
+        None,
+        "A frozen LoRA that is on in training and absent from samples and the result: a file, a hub id, "
+        "`owner/name/FILE` or `none`. Default: a step-distilled model's published one.",
+    )
     vae: str | None = key(None, "A replacement VAE: hub id, folder or .safetensors file.")
-    text_encoder: str | None = key(None, "The CLIP file that goes with a single-file Flux.")
-    text_encoder_2: str | None = key(None, "The T5 file that goes with a single-file Flux.")
+    text_encoder: str | None = key(None, "The first text encoder's file, for a single file that lacks it.")
+    text_encoder_2: str | None = key(None, "The second text encoder's file, for a single file that lacks it.")
     configs: str | None = key(None, "Hub id or folder with the configs and tokenizers for a single-file model.")
 
 
 class Source(Section):
     """A set of pictures. Give `images` or `dataset`."""
 
-    images: Path | None = key(None, "A folder of pictures, with optional captions. Subfolders are read.")
+    images: Path | None = key(None, "A folder of pictures, with optional captions.")
     dataset: str | None = key(None, "For the datasets library: a hub id, a parquet file or a folder.")
     config: str | None = key(None, "The dataset's configuration name.")
     split: str = key("train", "The dataset's split.")
     image_column: str = key("image", "The dataset's column of pictures.")
-    caption_column: str | None = key(None, "The column of captions. Default: `text`, `caption` or `prompt`.")
-    prompt: str | None = key(None, "The caption for pictures that have none.")
+    caption_column: str | None = key(None, "The column of captions. Default: `text`, `caption`, `prompt` or the like.")
+    prompt: str | None = key(None, "The caption for pictures that have none, such as `a photo of sks teapot`.")
     captions: bool = key(True, "Set to false to ignore captions and use `prompt` for every picture.")
     repeats: PositiveInt = key(1, "How many times each picture appears in an epoch.")
+    subfolders: bool = key(True, "Set to false to read only the pictures that lie directly in `images`.")
+    folder_names: bool = key(True, "Set to false to take no repeats or prompt from names such as `10_sks dog`.")
     masks: Path | None = key(None, "A folder of masks named like the pictures, for `data.masked_loss`.")
+    references: list[Path] = key([], "Edit training: folders of `before` pictures, named like those in `images`.")
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
         if (self.images is None) == (self.dataset is None):
             raise ValueError("a source needs either `images` or `dataset`, not both")
+        if self.references and self.images is None:
+            raise ValueError("`references` are matched by file name, so they go with `images` and not with `dataset`")
         return self
 
 
 class Data(Section):
     """The pictures and captions."""
 
-    sources: list[Source] = Field(min_length=1, description="Where the subject's pictures are.")
+    sources: list[Source] = Field(
+        min_length=1, max_length=MOST_SOURCES, description="Where the subject's pictures are."
+    )
     resolution: Pixels | Annotated[list[Pixels], Field(min_length=1)] | None = key(
         None, "Buckets keep this side's area. A list trains every picture at each size. Default: the model's own."
     )
     buckets: bool = key(True, "Keep each picture's shape, up to 2:1. False crops everything square.")
-    flip: bool = key(False, "Mirror half of the rows.")
+    flip: bool = key(False, "Mirror each picture half of the time.")
     random_crop: bool = key(False, "Crop at a random place, not the centre. Turns the latent cache off.")
     background: str = key("white", "The colour put behind transparent pixels: a name or `#rrggbb`.")
     masked_loss: bool = key(False, "Learn only where the mask file is white or, without one, the picture is opaque.")
-    trigger: str | None = key(None, "Put before every subject caption that lacks it.")
-    caption_dropout: Probability = key(0.0, "The share of rows trained with an empty caption.")
+    trigger: str | None = key(None, "Replaces `[trigger]` in captions, and is put before those that lack it.")
+    caption_dropout: Probability = key(0.0, "How often a picture is trained with an empty caption.")
     shuffle_tags: bool = key(False, "Shuffle the comma-separated parts of each caption.")
+    tag_dropout: Probability = key(0.0, "How often each tag is left out. Those that stay in place are never left out.")
     keep_tags: NonNegativeInt = key(0, "How many leading tags stay in place. A leading trigger always does.")
-    tag_orders: PositiveInt = key(8, "How many shuffled orders each caption has. All of them are cached.")
-    max_text_tokens: Annotated[int, Field(ge=1, le=512)] = key(512, "T5's sequence length.")
+    tag_orders: PositiveInt = key(
+        8, "How many variants a caption has, when its tags are shuffled or dropped, or it has choices. All are cached."
+    )
+    caption_lines: Literal["joined", "first", "alternatives"] = key(
+        "joined", "A caption file of several lines is one caption, or its first line is, or each line is one."
+    )
+    max_text_tokens: Annotated[int, Field(ge=1, le=512)] = key(
+        512, "How many tokens of a caption a long text encoder reads."
+    )
     clip_chunks: Annotated[int, Field(ge=1, le=4)] = key(
-        1, "SD and SDXL: read captions in this many runs of 75 tokens."
+        1, "Where the text encoders read only 75 tokens, read captions in this many runs of 75."
     )
     clip_skip: PositiveInt | None = key(
-        None, "SD and SDXL: use CLIP's Nth layer from the end, counted as A1111 does. Default: 1 for SD, 2 for SDXL."
+        None, "Use the text encoder's Nth layer from the end, counted as A1111 does. Default: the model's own."
     )
 
     @field_validator("background")
@@ -105,11 +154,17 @@ class Data(Section):
 
 
 class Prior(Section):
-    """Prior preservation. Leave the section out for none."""
+    """Prior preservation. Leave the section out for none; `prior: {}` turns it on with its defaults."""
 
-    prompt: str = Field(min_length=1, description="Describes the class, without the subject's name.")
-    images: Path | None = key(None, "Class images; missing ones are generated here. Default: in the output folder.")
-    count: PositiveInt = key(100, "How many class images to use.")
+    prompt: Annotated[str, Field(min_length=1)] | None = key(
+        None, "Describes the class. Default: your prompt without the subject's name, where that is certain."
+    )
+    images: Path | None = key(
+        None, "Your own class images, which are only read. An empty folder is filled with generated ones."
+    )
+    count: PositiveInt | None = key(
+        None, f"How many class images to use. Default: all of your own, or else {DRAWN_CLASS_IMAGES} generated ones."
+    )
     weight: NonNegativeFloat = key(1.0, "The class images' share of the loss, relative to the subject's.")
     steps: PositiveInt | None = key(None, "Denoising steps per generated image. Default: the family's.")
 
@@ -117,17 +172,45 @@ class Prior(Section):
 class Lora(Section):
     """The adapter, with `method: lora`."""
 
-    rank: Annotated[int, Field(ge=1, le=1024)] = key(16, "The adapter's rank.")
+    type: Literal["lora", "lokr"] = key("lora", "Two thin matrices, or a Kronecker product as in LyCORIS (LoKr).")
+    rank: Rank = key(16, "The adapter's rank.")
     alpha: PositiveFloat | None = key(None, "The update is scaled by alpha / rank. Default: the rank.")
+    conv_rank: Rank | None = key(None, "Also adapt the blocks' 3x3 convolutions, at this rank (LoCon).")
+    conv_alpha: PositiveFloat | None = key(None, "Their alpha. Default: `conv_rank`.")
+    factor: PositiveInt | None = key(None, "LoKr: the small matrix's largest side. Default: near the square root.")
+    full_matrix: bool = key(False, "LoKr: train the large matrix whole, whatever the rank.")
     dropout: Probability = key(0.0, "Dropout on the adapter's input.")
+    rank_dropout: Probability = key(0.0, "How often each of a layer's ranks is left out of a step.")
+    module_dropout: Probability = key(0.0, "How often a layer's whole adapter is left out of a step.")
+    max_norm: NonNegativeFloat = key(0.0, "After each step, limit each layer's update to this norm; 0 for no limit.")
     targets: (
-        Literal["default", "attention", "attention_mlp", "all_linear"] | Annotated[list[str], Field(min_length=1)]
+        Literal["default", "attention", "attention_mlp", "all_linear", "kohya"]
+        | Annotated[list[str], Field(min_length=1)]
     ) = key("default", "A preset, or layer names' endings, in which `*` matches anything.")
     blocks: Annotated[list[str], Field(min_length=1)] | None = key(
         None, "Train only inside these, such as `up_blocks.1` or `single_transformer_blocks.7-20`."
     )
     dora: bool = key(False, "Also learn each output's magnitude (DoRA).")
     init: Path | None = key(None, "Start from this LoRA: a file or a run's folder.")
+    save_as: Precision = key("fp16", "The type of the files in `loras/`.")
+
+    @model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        if self.conv_alpha is not None and self.conv_rank is None:
+            raise ValueError("conv_alpha needs conv_rank")
+        if self.type != "lokr" and (self.factor is not None or self.full_matrix):
+            raise ValueError("factor and full_matrix need `type: lokr`")
+        if self.type == "lokr" and self.dora:
+            raise ValueError("dora needs `type: lora`")
+        if self.type == "lokr" and self.rank_dropout:
+            raise ValueError("rank_dropout needs `type: lora`")
+        if self.dora and self.drops_by_step:
+            raise ValueError("rank_dropout and module_dropout do not go with dora")
+        return self
+
+    @property
+    def drops_by_step(self) -> bool:
+        return bool(self.rank_dropout or self.module_dropout)
 
     @property
     def scale(self) -> float:
@@ -137,24 +220,69 @@ class Lora(Section):
 class Train(Section):
     """The loop and the loss."""
 
-    steps: PositiveInt = key(1000, "Optimizer steps.")
+    steps: Steps = key(1000, "Optimizer steps.")
+    epochs: PositiveInt | None = key(None, "Instead of `steps`: passes over the pictures, with their repeats.")
     batch_size: Annotated[int, Field(ge=1, le=4096)] = key(
         1, "Subject images per step, over all GPUs. `prior` adds as many class images."
     )
-    text_encoder: bool = key(False, "Train the CLIP encoders too. T5 stays frozen.")
-    save_every: PositiveInt = key(250, "Steps between checkpoints.")
+    text_encoder: bool = key(False, "Train the small text encoders too. A long text encoder stays frozen.")
+    save_every: Steps = key(250, "Steps between checkpoints.")
     keep_checkpoints: PositiveInt | None = key(None, "Keep only the newest N, and the best. Default: all.")
     timesteps: Literal["uniform", "logit_normal", "shifted"] | None = key(
-        None, "The density of noise levels. Default: `shifted` for Flux, `uniform` otherwise."
+        None, "The density of noise levels. Default: the one that the model was trained with."
     )
     logit_mean: float = key(0.0, "The mean of the `logit_normal` and `shifted` densities.")
     logit_std: PositiveFloat = key(1.0, "Their standard deviation.")
+    timestep_range: tuple[Timestep, Timestep] = key(
+        (0, 1000), "Train only between these noise levels, from 0 (clean) to 1000 (noise)."
+    )
+    loss: Literal["l2", "l1", "huber", "smooth_l1"] = key(
+        "l2", "`huber` is 2c(sqrt(error² + c²) - c), and `smooth_l1` is that divided by c, as in kohya."
+    )
+    huber_c: Annotated[float, Field(gt=0)] = key(0.1, "Their c at the highest noise, or throughout if `constant`.")
+    huber_schedule: Literal["constant", "exponential", "snr"] | None = key(
+        None, "How c falls from 1 as the noise rises. Default: `snr`, or `exponential` for flow matching."
+    )
+    huber_scale: PositiveFloat = key(1.0, "Multiplies c, under `constant` and `exponential`.")
     min_snr: PositiveFloat | None = key(None, "Gamma of min-SNR loss weighting; 5 is usual.")
+    debiased_loss: bool = key(False, "Weight the loss toward noisy levels, by 1/sqrt(SNR). Not for flow matching.")
     noise_offset: NonNegativeFloat = key(0.0, "Strength of extra noise that is constant over each channel.")
-    guidance: NonNegativeFloat = key(1.0, "The guidance that Flux.1-dev is told in training.")
+    adaptive_noise: float = key(0.0, "Adds this times the size of a channel's mean to `noise_offset`.")
+    input_perturbation: NonNegativeFloat = key(0.0, "Strength of extra noise in the input and not in the target.")
+    multires_noise: Annotated[int, Field(ge=0, le=32)] = key(
+        0, "Add this many ever coarser layers of noise (pyramid noise); 6 to 10 is usual."
+    )
+    multires_discount: Annotated[float, Field(gt=0, le=1)] = key(0.3, "Each layer's strength, relative to the last.")
+    guidance: NonNegativeFloat = key(1.0, "The guidance that a guidance-distilled model is told in training.")
     ema: Annotated[float, Field(gt=0, lt=1)] | None = key(
         None, "Decay of a moving average of the weights, which samples and outputs then use."
     )
+
+    @field_validator("timestep_range")
+    @classmethod
+    def _rises(cls, value: tuple[int, int]) -> tuple[int, int]:
+        if value[0] >= value[1]:
+            raise ValueError("must go from a lower noise level to a higher one, as in [0, 800]")
+        return value
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.epochs is not None and "steps" in self.model_fields_set:
+            raise ValueError("give `steps` or `epochs`, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _has_an_offset_to_adapt(self) -> Self:
+        if self.adaptive_noise and not self.noise_offset:
+            raise ValueError("adaptive_noise needs noise_offset")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _with_one_length(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        values = serialize(self)
+        if self.epochs is not None:
+            values.pop("steps", None)
+        return values
 
 
 class Prodigy(Section):
@@ -171,19 +299,21 @@ class Optimizer(Section):
     """The optimizer and its schedule."""
 
     name: Literal["adamw", "adamw8bit", "prodigy"] = key("adamw8bit", "Which optimizer.")
-    lr: PositiveFloat | None = key(None, "Default: 1e-4 for a LoRA, 2e-6 in full, 1 with Prodigy.")
+    lr: PositiveFloat | None = key(None, "Default: 1e-4 for a LoRA, 2e-6 for a full fine-tune, 1 with Prodigy.")
     text_encoder_lr: PositiveFloat | None = key(None, "Default: half of `lr`. Prodigy has one rate for all.")
+    lora_plus: PositiveFloat = key(1.0, "LoRA+: the up matrices' rate, as a multiple of the rest's; 16 is usual.")
+    text_encoder_lora_plus: PositiveFloat | None = key(None, "Default: `lora_plus`.")
     schedule: Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial"] = key(
         "constant", "How the rate changes after warm-up."
     )
-    warmup_steps: NonNegativeInt = key(0, "Steps over which the rate rises from zero.")
+    warmup_steps: StepsOrZero = key(0, "Steps over which the rate rises from zero.")
     cycles: PositiveInt = key(1, "Cycles of `cosine_with_restarts`.")
     power: PositiveFloat = key(1.0, "The power of `polynomial`.")
     betas: tuple[Probability, Probability] = key((0.9, 0.999), "Adam's betas.")
     eps: PositiveFloat = key(1e-8, "Adam's epsilon.")
     weight_decay: NonNegativeFloat = key(0.01, "Weight decay.")
     text_encoder_weight_decay: NonNegativeFloat | None = key(None, "Default: `weight_decay`.")
-    max_grad_norm: NonNegativeFloat = key(1.0, "Clip the gradient to this norm; 0 for no clipping.")
+    max_grad_norm: NonNegativeFloat = key(1.0, "Limit the gradient to this norm; 0 for no limit.")
     prodigy: Prodigy = key(Prodigy(), "Prodigy's own settings.")
 
     @model_validator(mode="after")
@@ -201,22 +331,31 @@ class Optimizer(Section):
 class Samples(Section):
     """Pictures made at step 0, during the run and at its end."""
 
-    prompts: list[str] = key([], "What to draw. Without prompts there are no samples.")
-    every: PositiveInt = key(250, "Steps between samples.")
+    prompts: Annotated[list[str], Field(max_length=MOST_PROMPTS)] | None = key(
+        None,
+        "What to draw; `[]` for no samples. Default: your own prompt or, without one, two of your captions. "
+        "Each may end in its own size, seed, steps, guidance and negative prompt: `--w 832 --h 1216 --d 7 --s 20 "
+        "--l 5 --n blurry`.",
+    )
+    references: list[Path] | None = key(
+        None, "The picture files that every prompt edits. Default: those of one of your pairs, if there are pairs."
+    )
+    every: Steps = key(250, "Steps between samples.")
     count: Annotated[int, Field(ge=1, le=64)] = key(1, "Pictures per prompt.")
     size: Size | None = key(None, "Such as `1024x768`. Default: square, at the training resolution.")
     steps: PositiveInt | None = key(None, "Denoising steps. Default: the family's.")
     guidance: NonNegativeFloat | None = key(None, "Default: the family's.")
-    negative_prompt: str | None = key(None, "SD and SDXL only.")
+    sampler: Sampler | None = key(None, "Default: the model's own.")
+    negative_prompt: str | None = key(None, "What to steer away from, for models that take one.")
     seed: NonNegativeInt | None = key(None, "The first picture's seed. Default: the run's.")
 
 
 class Validation(Section):
     """Loss on pictures that are not trained on, at fixed noise. Leave the section out for none."""
 
-    sources: list[Source] = key([], "Pictures kept for validation.")
+    sources: Annotated[list[Source], Field(max_length=MOST_SOURCES)] = key([], "Pictures kept for validation.")
     hold_out: NonNegativeInt = key(0, "Also take this many pictures out of `data.sources`.")
-    every: PositiveInt | None = key(None, "Steps between validations. Default: at every checkpoint.")
+    every: Steps | None = key(None, "Steps between validations. Default: at every checkpoint.")
     timesteps: Annotated[int, Field(ge=1, le=100)] = key(4, "Noise levels per picture.")
 
     @model_validator(mode="after")
@@ -246,12 +385,12 @@ class Memory(Section):
     vram: Auto | PositiveFloat = key("auto", "The card's size in GB. `auto` reads what is free now.")
     card: str = key("auto", "The kind of card that `preflight` plans for. `train` uses the card that it finds.")
     ram: Auto | PositiveFloat = key("auto", "The host's RAM in GB. `auto` reads what is available now.")
-    micro_batch: Auto | PositiveInt = key("auto", "Rows per forward pass.")
+    micro_batch: Auto | PositiveInt = key("auto", "Pictures per forward pass.")
     checkpointing: Literal["auto", "none", "all"] | NonNegativeInt = key("auto", "Blocks to recompute in backward.")
-    keep_attention: Auto | bool = key("auto", "Checkpointed blocks keep their attention output, the dearest part.")
+    keep_attention: Auto | bool = key("auto", "Checkpointed blocks keep their attention output, the slowest part.")
     cache_latents: Auto | bool = key("auto", "Encode pictures once, before training.")
     cache_text: Auto | bool = key("auto", "Encode captions once, before training.")
-    precompute_modulation: Auto | bool = key("auto", "Keep Flux's modulation layers off the card.")
+    precompute_modulation: Auto | bool = key("auto", "Keep a transformer's modulation layers off the card.")
     streamed_blocks: Literal["auto", "all"] | NonNegativeInt = key("auto", "Frozen blocks that live on the host.")
     stream_from: Literal["auto", "ram", "disk"] = key("auto", "`disk` reads streamed blocks from the weight files.")
     stream_text_encoder: Auto | bool = key("auto", "Pass frozen text encoders through the card block by block.")
@@ -259,9 +398,18 @@ class Memory(Section):
     compact_weights: Auto | bool = key("auto", "Under fp32, leave frozen weights in their files' 16 bits.")
     step_in_backward: Auto | bool = key("auto", "`method: full`: update each weight as soon as it has a gradient.")
     shard: Auto | bool = key("auto", "Shard the denoiser over the GPUs with FSDP2.")
-    compile: Auto | bool = key("auto", "Compile the repeated blocks.")
+    compile: Auto | bool = key(
+        "auto", "Compile the repeated blocks. `auto` does when the run is long enough and a trial on the card passes."
+    )
     cuda_graphs: Auto | bool = key(
-        "auto", "Replay a LoRA's passes from CUDA graphs. Untried on a GPU, so never chosen."
+        "auto",
+        "Replay a LoRA's passes from recorded graphs. "
+        "`auto` does when the run is long enough and a trial on the card passes.",
+    )
+    channels_last: Auto | bool = key(
+        "auto",
+        "Run convolutions in the channels-last layout. "
+        "`auto` does when the run is long enough and a trial on the card passes.",
     )
     encode_batch: Auto | PositiveInt = key("auto", "Pictures per VAE pass when caching.")
     text_batch: Auto | PositiveInt = key("auto", "Captions per encoder pass when caching.")
@@ -281,6 +429,9 @@ class Recipe(Section):
 
     model: str = Field(min_length=1, description="A hub id, a diffusers folder or one .safetensors file.")
     output_dir: Path = Field(description="The run's folder.")
+    name: Annotated[str, Field(min_length=1, max_length=120)] | None = key(
+        None, "Names the files in `loras/`. Default: the name of the run's folder."
+    )
     cache_dir: Path | None = key(None, "Where encoded pictures and captions go. Default: `cache` in the run's folder.")
     seed: NonNegativeInt = key(0, "Decides every random choice.")
     method: Literal["lora", "full"] = key("lora", "Train an adapter, or the whole denoiser.")
@@ -296,13 +447,34 @@ class Recipe(Section):
     hub: Hub | None = key(None, "Upload to the hub.")
     memory: Memory = key(Memory(), "How the run fits.")
 
+    @field_validator("name")
+    @classmethod
+    def _can_name_a_file(cls, value: str | None) -> str | None:
+        if value is not None and (re.search(NOT_IN_A_NAME, value) or not value.strip(". ")):
+            raise ValueError('names files, so it needs a letter or digit, and none of / \\ : * ? " < > |')
+        return value
+
+    @property
+    def run_name(self) -> str:
+        return self.name or self.output_dir.resolve().name
+
     @property
     def cache_folder(self) -> Path:
-        return self.cache_dir or self.output_dir / "cache"
+        return self.cache_dir or self.output_dir / run_files.CACHE
 
     @property
     def class_folder(self) -> Path:
-        return (self.prior and self.prior.images) or self.output_dir / "class_images"
+        if self.prior and self.prior.images:
+            return self.prior.images
+        return self.drawn_class_folder
+
+    @property
+    def drawn_class_folder(self) -> Path:
+        return self.output_dir / run_files.CLASS_IMAGES
+
+    @property
+    def validation_sources(self) -> list[Source]:
+        return self.validation.sources if self.validation else []
 
     @property
     def rows_per_step(self) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from trainer.recipe.problems import TOKEN_ADVICE, Problems
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 _PASSWORD_IN_URL = re.compile(r"://[^/\s@]+@")
 _GIGABYTES = re.compile(r"(\d+(?:\.\d+)?)\s*g(?:i?b)?")
+_COUNT = re.compile(r"(\d+(?:\.\d+)?)\s*(epoch|step)s?")
 _YES, _NO = ("true", "yes", "on"), ("false", "no", "off", "none")
 
 
@@ -33,7 +35,9 @@ def tidy(value: Any, problems: Problems, key: Key = ()) -> Any:
             problems.add(key, TOKEN_ADVICE)
         if keys.is_text(key):
             return _text(value, problems, key)
-    return _word(value, problems, key) if isinstance(value, str | bool) and keys.forms(key) else value
+    if isinstance(value, str | bool) and keys.forms(key):
+        return _word(value, problems, key)
+    return value
 
 
 def _text(value: str, problems: Problems, key: Key) -> str:
@@ -50,7 +54,8 @@ def _text(value: str, problems: Problems, key: Key) -> str:
 
 
 def _word(value: str | bool, problems: Problems, key: Key) -> Any:
-    word, choices, kinds = str(value).strip().lower(), keys.choices(key), keys.kinds(key)
+    word = unicodedata.normalize("NFKC", str(value)).strip().lower()
+    choices, kinds = keys.choices(key), keys.kinds(key)
     if word in choices:
         return word
     if word in _YES + _NO and "boolean" in kinds:
@@ -61,6 +66,8 @@ def _word(value: str | bool, problems: Problems, key: Key) -> Any:
         return "none" if "none" in choices else 0
     if key in [("memory", "vram"), ("memory", "ram")] and (size := _GIGABYTES.fullmatch(word)):
         return float(size[1])
+    if "`N epochs`" in keys.accepted(key) and (count := _COUNT.fullmatch(word)):
+        return f"{count[1]} epochs" if count[2] == "epoch" else count[1]
     if isinstance(value, bool):  # pydantic would take it for 1 or 0.
         problems.add(key, f"must be {keys.accepted(key)}, not `{word}`")
     return value

@@ -13,8 +13,12 @@ from trainer.recipe.schema import Recipe
 class _Representer(SafeRepresenter):
     def text(self, value: str) -> Any:
         # Only double quotes can hold every character. YAML itself quotes plain text that looks like a number.
-        plain = re.fullmatch(r"[\w/][\w/.,@+ -]*", value)
-        style = None if plain else "'" if value.isprintable() else '"'
+        if re.fullmatch(r"[\w/][\w/.,@+ -]*", value):
+            style = None
+        elif value.isprintable():
+            style = "'"
+        else:
+            style = '"'
         return self.represent_scalar("tag:yaml.org,2002:str", value, style=style)
 
 

@@ -1,32 +1,47 @@
 """One go at a run under one plan: each phase in turn, each freeing what it loaded."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from trainer.data.catalog import Catalog, read_catalog
+from trainer.caching.latents import Latents
+from trainer.caching.texts import Texts
+from trainer.data.catalog import Catalog
+from trainer.data.reading import Reading
 from trainer.data.stream import RowStream
-from trainer.engine.defaults import text_options
+from trainer.devices.process_group import ProcessGroup
+from trainer.devices.transport import Transport
+from trainer.engine.feed import Feed
+from trainer.engine.snapshot import can_restore, restore
+from trainer.engine.step import Stepper
 from trainer.engine.trainee import Trainee
-from trainer.memory.transport import Transport
+from trainer.engine.tuning import Tuner
+from trainer.errors import BadInput
+from trainer.events import say
+from trainer.families.parts.text_encoder import TextOptions
 from trainer.models.model import Model
-from trainer.preflight.plan import Plan
-from trainer.run.class_images import generate_class_images
-from trainer.run.device import Meter
-from trainer.run.evaluation import Evaluation, sample_pictures
-from trainer.run.feed import Feed
-from trainer.run.folder import Progress, RunFolder
-from trainer.run.identity import identity_of
+from trainer.preflight.data_check import check_data
+from trainer.preflight.planning.plan import Plan
+from trainer.preflight.planning.tuned_path import TUNED_KEYS
+from trainer.recovery import StopSignal
+from trainer.run.calibrator import Calibrator
+from trainer.run.dataset import CachedDataset
+from trainer.run.evaluation import Evaluation
 from trainer.run.journal import Journal
-from trainer.run.latents import Latents
 from trainer.run.loop import Loop
+from trainer.run.lora_shelf import LoraShelf
+from trainer.run.meter import Meter
 from trainer.run.outputs import Outputs
-from trainer.run.setbacks import StopSignal
-from trainer.run.stepper import Stepper
-from trainer.run.texts import Texts
-from trainer.run.world import World
-from trainer.terminal import say
+from trainer.run.samples import sample_pictures
+from trainer.run.trial.judging import run_trial
+from trainer.run.trial.passes import TrialPasses
+from trainer.sampling.class_images import generate_class_images
+from trainer.store.checkpoints import Checkpoint
+from trainer.store.folder import RunFolder
+from trainer.store.identity import identity_of
+from trainer.store.progress import Progress, accept, find_progress
 
 
 @dataclass
@@ -37,35 +52,39 @@ class Attempt:
     data_lines: list[str]
     folder: RunFolder
     transport: Transport
-    world: World
+    group: ProcessGroup
     meter: Meter
     stop: StopSignal
+    calibrator: Calibrator
+    begun: Reading | None = None
+    amend: bool = False
     verify_caches: bool = False
 
     def run(self) -> None:
-        work, world = self.plan.work, self.world
+        work, group = self.plan.work, self.group
         recipe = work.recipe
         identity, progress = self._progress()
-        if self.catalog.missing_priors:
-            with self.meter.phase("class_images"):
-                generate_class_images(self.plan, self.model, self.catalog.missing_priors, self.transport, world)
-            self.catalog = read_catalog(recipe, work.family.pixel_multiple, remember=world.is_main)
+        group.on_main(self._check_weights)
+        group.on_main(lambda: accept(self.folder, progress, recipe.train.steps, work.steps_per_epoch))
+        group.on_main(self.catalog.remember)
+        if self.catalog.to_draw:
+            self._draw_class_images()
             identity, progress = self._progress()
-        checkpoint, steps = progress.checkpoint, recipe.train.steps
-        if progress.is_finished:
-            pictures = sample_pictures(self.plan, steps, identity)
-            is_complete = world.on_main(lambda: self.folder.is_published() and all(p.path.exists() for p in pictures))
-            if checkpoint is None or checkpoint.step < steps or is_complete:
-                say(f"This run has already finished its {steps} steps. Raise train.steps to go on.")
-                return
+            if progress.checkpoint:  # only now can the class images be compared
+                group.on_main(lambda: self.folder.update(amendments=progress.amendments))
+        if progress.is_finished and recipe.method == "lora":
+            group.on_main(lambda: self._shelf(identity).restore_final(recipe.train.steps))
+        if progress.is_finished and group.on_main(lambda: self._publish_if_complete(identity, progress.checkpoint)):
+            say(f"This run has already finished its {recipe.train.steps} steps. Raise train.steps to go on.")
+            return
         texts, latents = self._encode()
-        first = checkpoint.step if checkpoint else 0
-        if checkpoint:
+        first = progress.checkpoint.step if progress.checkpoint else 0
+        if first:
             say(f"Resuming from step {first}.")
-        elif (self.folder.path / "metrics.jsonl").exists():
+        elif group.is_main and self.folder.record.summary:
             say("The earlier attempt left no checkpoint. Starting from step 0, with new metrics.")
-        world.on_main(lambda: self.folder.mark_published(False))
-        with closing(Journal(self.plan, self.meter, self.data_lines, first, world.is_main)) as journal:
+        with closing(self._journal(first)) as journal:
+            journal.begin()
             journal.publish("running")
             try:
                 self._train(texts, latents, identity, progress, journal)
@@ -74,49 +93,120 @@ class Attempt:
                     journal.publish("stopped")
                 raise
             journal.publish("finished")
-        world.on_main(lambda: self.folder.mark_published(True))
+
+    def _publish_if_complete(self, identity: dict[str, Any], checkpoint: Checkpoint | None) -> bool:
+        """For a finished run. False if it lacks samples that its checkpoint can still give."""
+        steps = self.plan.work.recipe.train.steps
+        pictures = sample_pictures(self.plan, steps, identity, self.folder.record.samples)
+        if checkpoint and checkpoint.step == steps and not all(picture.path.exists() for picture in pictures):
+            return False
+        journal = self._journal(steps)
+        journal.record_samples(steps, pictures)
+        journal.publish_again()
+        return True
+
+    def _journal(self, step: int) -> Journal:
+        return Journal(self.plan, self.meter, self.folder, self.catalog, self.data_lines, step, self.group.is_main)
+
+    def _shelf(self, identity: dict[str, Any]) -> LoraShelf:
+        return LoraShelf(self.plan.work, self.model, self.catalog, self.folder, identity)
+
+    def _check_weights(self) -> None:
+        """From the files' headers, so that a model that cannot load is refused before anything is written."""
+        family = self.model.family
+        for component in family.components:
+            self.model.weights_for(component, family.skeleton(component))
+
+    def _draw_class_images(self) -> None:
+        recipe, group = self.plan.work.recipe, self.group
+        # The weights, which decide what can be used again, may have been downloaded since the data was checked.
+        missing = group.on_main(lambda: check_data(recipe, self.model, remember=False, begun=self.begun).to_draw)
+        if missing:
+            with self.meter.phase("class_images"):
+                generate_class_images(self.plan, self.model, missing, self.transport, group)
+        self.catalog = check_data(recipe, self.model, remember=group.is_main, begun=self.begun)
 
     def _progress(self) -> tuple[dict[str, Any], Progress]:
         work = self.plan.work
-        identity = self.world.on_main(lambda: identity_of(work.recipe, self.model, self.catalog, work.start))
-        return identity, self.world.on_main(lambda: self.folder.progress(identity, work.recipe.train.steps))
+        identity = self.group.on_main(lambda: identity_of(work.recipe, self.model, self.catalog, work.start))
+        find = partial(find_progress, self.folder, identity, work.recipe, work.steps_per_epoch, self.amend)
+        return identity, self.group.on_main(find)
 
     def _encode(self) -> tuple[Texts, Latents]:
         work, settings, catalog = self.plan.work, self.plan.settings, self.catalog
         recipe = work.recipe
-        texts = Texts(self.model, text_options(recipe.data), settings, recipe.cache_folder, work.start)
+        texts = Texts(self.model, TextOptions.of(recipe.data), settings, recipe.cache_folder, work.start)
         latents = Latents(self.model, recipe.data, settings, recipe.cache_folder)
         if settings.cache_text:
-            negative = work.samples.encoded_negative(work.family) if work.sample_count else None
-            captions = (
-                RowStream(recipe, catalog).captions() + recipe.samples.prompts + [negative] * (negative is not None)
-            )
+            negatives = (sampling.encoded_negative(work.family) for sampling in work.prompt_samplings)
+            captions = RowStream(recipe, catalog).captions() + [prompt.text for prompt in work.sample_prompts]
+            captions += [negative for negative in negatives if negative is not None]
             with self.meter.phase("encode_text"):
-                texts.encode(work.frozen_encoders, captions, self.transport, self.world, self.verify_caches)  # type: ignore[arg-type]
+                texts.encode(work.frozen_encoders, captions, self.transport, self.group, self.verify_caches)
+        views = [(reference, False) for reference in work.sample_references]
         if settings.cache_latents:
             flips = (False, True) if recipe.data.flip else (False,)
-            views = [(example, flip) for example in catalog.subjects + catalog.priors for flip in flips]
+            views += [(example, flip) for example in catalog.subjects + catalog.priors for flip in flips]
             views += [(example, False) for example in catalog.held_out]
+        if work.encodes_images(settings):
             with self.meter.phase("encode_images"):
-                latents.encode(views, self.transport, self.world, self.verify_caches)
+                latents.encode(views, self.transport, self.group, self.verify_caches)
         return texts, latents
 
     def _train(
         self, texts: Texts, latents: Latents, identity: dict[str, Any], progress: Progress, journal: Journal
     ) -> None:
-        plan, world, model = self.plan, self.world, self.model
+        plan, group, model = self.plan, self.group, self.model
         recipe, settings = plan.work.recipe, plan.settings
         say(f"Loading {model.family.title}.")
         with self.meter.phase("load"):
-            trainee = world.together(lambda: Trainee(model, recipe, settings, self.transport, plan.work.start))
-            stepper = Stepper(trainee, recipe, settings, world, self.stop)
+            trainee = group.together(lambda: Trainee(model, recipe, settings, self.transport, plan.work.start))
+            stepper = Stepper(trainee, recipe, settings, group, self.stop)
             if progress.checkpoint:
-                world.together(partial(progress.checkpoint.restore, trainee.state()))
+                group.together(partial(_restore, trainee, progress.checkpoint))
                 stepper.restore(progress.checkpoint.scalars)
-        evaluation = Evaluation(plan, model, trainee, texts, world)
+        group.device.release()  # packing the adapters strands many small blocks
+        evaluation = Evaluation(plan, model, trainee, texts, latents, group)
         with (
-            closing(Feed(recipe, self.catalog, trainee.networks, texts, latents, settings, world)) as feed,
-            closing(Outputs(recipe, model, trainee, self.folder, identity, world)) as outputs,
+            ThreadPoolExecutor(1) as worker,
+            closing(Outputs(self._shelf(identity), trainee, group)) as outputs,
         ):
-            parts = trainee, feed, stepper, evaluation, outputs, journal, self.meter, self.stop, world
+            if progress.checkpoint:
+                group.together(partial(outputs.complete_checkpoint, progress.checkpoint.step))
+            dataset = CachedDataset(RowStream(recipe, self.catalog), texts, latents)
+            feed = Feed(recipe, dataset, trainee.networks, settings, group, worker)
+            if journal.step < recipe.train.steps:
+                with self.meter.phase("trial"):
+                    self._tune(trainee, stepper, feed, journal)
+                self.calibrator.confirm(plan)
+            parts = trainee, feed, stepper, evaluation, outputs, journal, self.meter, self.stop, group
             Loop(plan, self.catalog, identity, *parts, saved_step=journal.step).run(progress.is_finished)
+
+    def _tune(self, trainee: Trainee, stepper: Stepper, feed: Feed, journal: Journal) -> None:
+        plan, group = self.plan, self.group
+        tuner, earlier = Tuner(trainee, group.device, plan.work.shapes_vary), group.on_main(lambda: journal.trial)
+        rows = group.together(lambda: feed.first_pass(journal.step))
+        self.calibrator.measure_a_pass(plan, TrialPasses(trainee, tuner, group.device, plan.settings, rows))
+        result = run_trial(plan, trainee, tuner, rows, group, earlier.path if earlier else None)
+
+        def record_path() -> None:
+            self.plan = replace(
+                plan, settings=plan.settings.but(**{key: getattr(tuner.path, key) for key in TUNED_KEYS})
+            )
+            journal.record_trial(self.plan, replace(result, path=tuner.path))
+
+        def fall_back(error: Exception) -> bool:
+            has_fallen_back = tuner.fall_back(error)
+            if has_fallen_back:
+                record_path()
+            return has_fallen_back
+
+        record_path()
+        stepper.fall_back = fall_back
+
+
+def _restore(trainee: Trainee, checkpoint: Checkpoint) -> None:
+    saved = checkpoint.tensors()
+    if not can_restore(trainee, saved):
+        raise BadInput(f"{checkpoint.folder} holds other layers than this recipe trains.", "Use a new output_dir.")
+    restore(trainee, saved)

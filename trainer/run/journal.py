@@ -2,116 +2,193 @@
 
 import importlib.metadata
 import json
-import os
 import platform
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from functools import cached_property
 
 from PIL import Image
 
 import trainer
-from trainer.files import appearing_whole, write_text
-from trainer.preflight.plan import Plan
-from trainer.publish.card import write_model_card
-from trainer.publish.report import write_report
+from trainer import run_files
+from trainer.data.catalog import Catalog
+from trainer.preflight.planning.allowances import outside_allocator
+from trainer.preflight.planning.plan import Plan
+from trainer.publish.card import card_text
+from trainer.publish.report import report_text
 from trainer.publish.trackers import Trackers
+from trainer.publish.training_pictures import Previews, previews
+from trainer.recipe.schema import Logging, Recipe
 from trainer.recipe.writer import recipe_text
-from trainer.run.device import Meter
-from trainer.run.folder import RunFolder
+from trainer.run.meter import Meter
+from trainer.run.samples import wanted_samples
+from trainer.run.trial.verdicts import TrialResult, earlier_trial
+from trainer.sampling.pictures import Picture
+from trainer.store.amendments import epoch_of
+from trainer.store.folder import RunFolder
+from trainer.store.metrics import MetricsLog, read_metrics
+from trainer.store.record import Sample
+from trainer.store.summary import SUMMARY_FORMAT, PhaseSummary, Status, Summary
 
 _LIBRARIES = ("torch", "diffusers", "transformers", "peft", "accelerate")
 
 
 class Journal:
-    def __init__(self, plan: Plan, meter: Meter, data_lines: list[str], step: int, is_main: bool) -> None:
-        """Starts at `step`: lines after it are from work that will be done again."""
-        self._plan, self._meter, self._data_lines, self._is_main = plan, meter, data_lines, is_main
-        self._folder = plan.work.recipe.output_dir
-        self._metrics = self._folder / "metrics.jsonl"
+    def __init__(
+        self,
+        plan: Plan,
+        meter: Meter,
+        folder: RunFolder,
+        catalog: Catalog,
+        data_lines: list[str],
+        step: int,
+        is_main: bool,
+    ) -> None:
+        """Starts at `step`. Writes nothing until `begin` or `publish_again`."""
+        self._plan, self._meter, self._folder, self._is_main = plan, meter, folder, is_main
+        self._catalog, self._data_lines = catalog, data_lines
         self.step = step
         self.validation: dict[int, float] = {}
         self._lossy = plan.lossy
-        if is_main:
-            earlier = RunFolder(self._folder).earlier_summary().get("lossy", []) if step else []
-            self._lossy = list(dict.fromkeys(earlier + plan.lossy))
-            recipe = plan.work.recipe
-            self._rewind(step)
-            write_text(self._folder / "recipe.yaml", recipe_text(recipe.but(memory=plan.memory)))
-            self._trackers = Trackers(recipe.logging, self._folder, recipe.model_dump(mode="json"))
+        self._trackers = Trackers(Logging(), folder.path, {})
+        self.trial: TrialResult | None = None
+        """Until this launch has had its own, that of the launch that it goes on from."""
+        if is_main and step:
+            earlier = folder.earlier_summary()
+            self.trial = earlier_trial(earlier)
+            self._lossy = list(dict.fromkeys(earlier.get("lossy", []) + plan.lossy))
+            self.validation = {at: loss for at, loss in read_metrics(folder.path).validation_loss if at <= step}
+
+    def begin(self) -> None:
+        """What is on record of later steps is from work that will be done again."""
+        if not self._is_main:
+            return
+        # Without a checkpoint, even the samples of step 0 may be another recipe's.
+        if self.step == 0:
+            self._folder.update(samples=[])
+        self._folder.update(published=False)
+        self._describe(self._planned_recipe())
+        self._metrics = MetricsLog(self._folder.owned, self.step)
+        recipe = self._plan.work.recipe
+        self._trackers = Trackers(recipe.logging, self._folder.path, recipe.model_dump(mode="json"))
 
     def record(self, step: int, values: dict[str, float | None]) -> None:
         self.step = step
         if (loss := values.get("validation_loss")) is not None:
             self.validation[step] = loss
         if self._is_main:
-            with self._metrics.open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"step": step, **values}) + "\n")
+            self._metrics.append(step, values)
             self._trackers.log({key: value for key, value in values.items() if value is not None}, step)
 
-    def show(self, step: int, pictures: dict[str, Path]) -> None:
+    def record_trial(self, plan: Plan, trial: TrialResult) -> None:
+        """`plan` has only the parts of the tuned path that were kept."""
+        self._plan, self.trial = plan, trial
+        if self._is_main and trial.verdicts:
+            self._describe(self._planned_recipe())
+            self.publish("running")
+
+    @property
+    def samples(self) -> list[Sample]:
+        return self._folder.record.samples
+
+    def record_samples(self, step: int, pictures: list[Picture]) -> None:
+        """Those of them that exist become the step's samples, in place of any earlier ones."""
+        if not self._is_main:
+            return
+        drawn = []
+        for each in pictures:
+            if each.path.exists():
+                name, sampling = each.path.relative_to(self._folder.path), each.sampling or self._plan.work.samples
+                drawn.append(Sample(name.as_posix(), step, each.prompt, each.seed, sampling.facts()))
+        self._folder.update(samples=[sample for sample in self.samples if sample.step != step] + drawn)
+
+    def show(self, step: int, pictures: list[Picture]) -> None:
         if self._is_main and self._plan.work.recipe.logging.trackers:
-            self._trackers.log_pictures({label: Image.open(path) for label, path in pictures.items()}, step)
+            labelled = {f"{each.prompt} (seed {each.seed})": Image.open(each.path) for each in pictures}
+            self._trackers.log_pictures(labelled, step)
+
+    def epoch_at(self, step: int) -> int:
+        return epoch_of(step, self._plan.work.steps_per_epoch, self._folder.record.amendments)
 
     def best_step(self) -> int | None:
         """The checkpoint with the least validation loss."""
-        saved = [step for step in list(self.validation) if (self._folder / f"checkpoints/step-{step}").exists()]
+        saved = [step for step in self._folder.checkpoints.steps() if step in self.validation]
         return min(saved, key=self.validation.__getitem__, default=None)
 
     def flush(self) -> None:
         """Before a checkpoint, so that the metrics reach at least as far as it does."""
         if self._is_main:
-            with self._metrics.open("ab") as file:
-                os.fsync(file.fileno())
+            self._metrics.flush()
 
-    def publish(self, status: str) -> None:
+    def publish(self, status: Status) -> None:
         if self._is_main:
-            write_text(self._folder / "summary.json", json.dumps(self._summary(status), indent=2))
-            write_report(self._folder)
-            if status == "finished":
-                write_model_card(self._folder)
+            self._publish(self._summary(status))
+
+    def publish_again(self) -> None:
+        """Brings a finished run's pages in line with its present recipe. Its measurements and its plan stay."""
+        if not self._is_main:
+            return
+        record, recipe = self._folder.record, self._planned_recipe()
+        if record.published and record.summary:
+            self._describe(recipe.but(memory=recipe.memory.but(**record.summary["memory"])))
+            self._publish(record.summary)
+        else:
+            self._describe(recipe)
+            self._publish(self._summary("finished"))
 
     def close(self) -> None:
         if self._is_main:
             self._trackers.close()
 
-    def _rewind(self, step: int) -> None:
-        with appearing_whole(self._metrics) as hidden, hidden.open("w", encoding="utf-8") as kept:
-            for line in self._lines():
-                if line["step"] <= step:
-                    kept.write(json.dumps(line) + "\n")
-                    if line.get("validation_loss") is not None:
-                        self.validation[line["step"]] = line["validation_loss"]
+    @cached_property
+    def _previews(self) -> Previews:
+        return previews(self._catalog, self._plan.work.recipe.data)
 
-    def _lines(self) -> Iterator[dict[str, Any]]:
-        for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
-            try:
-                yield json.loads(line)
-            except ValueError:  # the line that a kill cut short
-                continue
+    def _planned_recipe(self) -> Recipe:
+        return self._plan.work.recipe.but(memory=self._plan.memory)
 
-    def _summary(self, status: str) -> dict[str, Any]:
-        plan, is_cpu = self._plan, self._plan.target.card.is_cpu
+    def _describe(self, recipe: Recipe) -> None:
+        wanted = {(prompt, seed) for prompt, seed, _ in wanted_samples(self._plan.work)}
+        self._folder.update(
+            recipe=recipe.model_dump(mode="json"),
+            triggers=list(self._catalog.triggers),
+            class_prompts=list(self._catalog.summary.class_prompts),
+            autoencoder_class=self._plan.work.family.autoencoder.class_name,
+            samples=[each for each in self.samples if each.step <= self.step and (each.prompt, each.seed) in wanted],
+        )
+        self._folder.write_view(run_files.RECIPE, recipe_text(recipe))
+
+    def _publish(self, summary: Summary) -> None:
+        folder = self._folder
+        folder.update(summary=summary)
+        folder.write_view(run_files.SUMMARY, json.dumps(summary, indent=2))
+        folder.write_view(run_files.REPORT, report_text(folder, self._previews))
+        if summary["status"] == "finished":
+            folder.write_view(run_files.CARD, card_text(folder))
+            folder.update(published=True)
+
+    def _summary(self, status: Status) -> Summary:
+        plan, backend = self._plan, self._plan.target.card.backend
         return {
-            "format": 1,
+            "format": SUMMARY_FORMAT,
             "status": status,
             "family": plan.work.family.name,
             "model_title": plan.work.family.title,
+            "licence": plan.work.family.licence,
             "step": self.step,
             "steps": plan.work.recipe.train.steps,
             "best_step": self.best_step(),
+            "amendments": [
+                {"step": each.step, "made": each.made, "changes": each.changes}
+                for each in self._folder.record.amendments
+            ],
             "device": plan.target.card.name,
             "processes": plan.work.processes,
-            "budget_bytes": plan.target.ram if is_cpu else plan.target.budget,
+            "budget_bytes": plan.target.ram if backend.shares_host_memory else plan.target.budget,
             "lossy": self._lossy,
             "memory": plan.memory.model_dump(),
+            "trial": self.trial.as_json() if self.trial else None,
             "data": self._data_lines,
             "phases": {name: self._phase(name) for name in plan.phases},
-            "measured_by": (
-                "The process's anonymous memory, read 50 times a second."
-                if is_cpu
-                else "The most that torch's allocator reserved, plus the allowance for the CUDA context."
-            ),
+            "measured_by": backend.measured_by,
             "versions": {
                 "fitbooth": trainer.__version__,
                 "python": platform.python_version(),
@@ -119,17 +196,21 @@ class Journal:
             },
         }
 
-    def _phase(self, name: str) -> dict[str, Any]:
+    def _phase(self, name: str) -> PhaseSummary:
         need, reading, target = self._plan.phases[name], self._meter.readings.get(name), self._plan.target
         host = need.host_bytes // target.local_processes
-        outside = need.allowances.get("CUDA context", 0) + need.allowances.get("collectives", 0)
-        is_cpu = target.card.is_cpu
+        peak = reading.peak if reading else None
+        if target.card.backend.shares_host_memory:
+            predicted, measured = host, reading.host_bytes if reading else None
+        else:
+            outside = sum(outside_allocator(target, self._plan.work.processes).values())
+            predicted, measured = need.device_bytes, peak.reserved_bytes + outside if peak else None
         return {
-            "predicted_bytes": host if is_cpu else need.device_bytes,
-            "measured_bytes": reading and (reading.host_bytes if is_cpu else reading.reserved_bytes + outside),
+            "predicted_bytes": predicted,
+            "measured_bytes": measured,
             "predicted_tensor_bytes": need.usage.tensor_bytes,
-            "measured_tensor_bytes": reading.tensor_bytes if reading and not is_cpu else None,
+            "measured_tensor_bytes": peak.tensor_bytes if peak else None,
             "predicted_host_bytes": host,
-            "measured_host_bytes": reading and reading.host_bytes,
+            "measured_host_bytes": reading.host_bytes if reading else None,
             "seconds": reading.seconds if reading else 0.0,
         }

@@ -5,15 +5,18 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from trainer.devices.cards import with_common_types
+from trainer.devices.host import free_disk
 from trainer.errors import BadInput, DoesNotFit
+from trainer.events import progress, warn
+from trainer.memory.settings import LOSSLESS
 from trainer.preflight.advice import refusal
-from trainer.preflight.levers import LOSSLESS, pinned
-from trainer.preflight.machine import free_disk
-from trainer.preflight.plan import Plan, size_text
-from trainer.preflight.planner import make_plan
-from trainer.preflight.target import Target
+from trainer.preflight.planning.options import pinned
+from trainer.preflight.planning.plan import Plan, size_text
+from trainer.preflight.planning.planner import make_plan
+from trainer.preflight.planning.target import Target
+from trainer.preflight.planning.tuned_path import TUNED_KEYS
 from trainer.preflight.workload import Workload
-from trainer.terminal import console, warn
 
 Planner = Callable[[Workload, Target], Plan]
 
@@ -23,7 +26,7 @@ _NUMERICS = (*LOSSLESS, "precision")
 
 def tightest(targets: list[Target]) -> Target:
     smallest = min(targets, key=lambda target: target.budget)
-    card = replace(smallest.card, bf16=all(target.card.bf16 for target in targets))
+    card = with_common_types(smallest.card, [target.card for target in targets])
     poorest = min(targets, key=lambda target: target.ram / target.local_processes)
     return Target(card, smallest.budget, poorest.ram, poorest.local_processes)
 
@@ -32,9 +35,9 @@ def first_plan(work: Workload, target: Target, planner: Planner, earlier: Mappin
     """`earlier` is the `memory` section that a resumed run has had so far."""
     recipe = work.recipe
     cached = sum(path.stat().st_size for path in recipe.cache_folder.glob("*-v*/*"))
-    with console.status("Planning"):
+    with progress("Planning"):
         plan = planner(work, replace(target, free_disk=free_disk(recipe.cache_folder) + cached))
-        plan = _with_earlier_numerics(plan, earlier, planner)
+        plan = _with_earlier_path(_with_earlier_numerics(plan, earlier, planner), earlier, planner)
     if not plan.fits:
         raise refusal(plan)
     needed = sum(plan.disk.values())
@@ -54,9 +57,15 @@ def smaller_plan(failed: Plan, free_now: int | None, planner: Planner = make_pla
     used = max((need.device_bytes for need in failed.phases.values()), default=failed.target.budget)
     budget = int(_SHARE_AFTER_RUNNING_OUT * min(used, failed.target.budget, free_now or used))
     work = failed.work.with_memory(**{key: getattr(failed.settings, key) for key in _NUMERICS})
+    work = work.with_memory(**{key: False for key in TUNED_KEYS if not getattr(failed.settings, key)})
     plan = planner(work, replace(failed.target, budget=budget))
     # If nothing fits, the nearest plan is the leanest there is. It gets a try, without a cap that it could not meet.
     return plan if plan.fits else replace(plan, target=failed.target)
+
+
+def corrected_plan(tight: Plan, target: Target, planner: Planner) -> Plan:
+    """For the figures that the card has shown. If nothing fits them, the leanest plan gets a try."""
+    return planner(tight.work.with_memory(**{key: getattr(tight.settings, key) for key in _NUMERICS}), target)
 
 
 def _with_earlier_numerics(plan: Plan, earlier: Mapping[str, Any], planner: Planner) -> Plan:
@@ -69,4 +78,17 @@ def _with_earlier_numerics(plan: Plan, earlier: Mapping[str, Any], planner: Plan
         if (same := planner(plan.work.with_memory(**kept), plan.target)).fits:
             return replace(same, notes=[*same.notes, f"The run keeps {differing}, unless the recipe sets otherwise."])
     warn(f"The run had {differing} so far, which does not work here. The remaining steps' numbers will differ.")
+    return plan
+
+
+def _with_earlier_path(plan: Plan, earlier: Mapping[str, Any], planner: Planner) -> Plan:
+    """A resumed run keeps the path that it had, and so its rounding, wherever that path can still be had."""
+    if not earlier:
+        return plan
+    kept = {key: earlier.get(key) is True for key in TUNED_KEYS if key not in pinned(plan.work)}
+    if all(getattr(plan.settings, key) == value for key, value in kept.items()):
+        return plan
+    with suppress(BadInput):
+        if (same := planner(plan.work.with_memory(**kept), plan.target)).fits and same.lossy == plan.lossy:
+            return replace(same, work=plan.work, notes=plan.notes)
     return plan

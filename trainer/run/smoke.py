@@ -2,19 +2,29 @@
 
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
+import torch
+
+from trainer.adapters.attach import check_start
+from trainer.adapters.frozen import layer_of, stand_in
 from trainer.data.catalog import read_catalog
-from trainer.engine.defaults import with_defaults
+from trainer.engine.defaults import with_defaults, with_prompts
+from trainer.events import say
+from trainer.families.base import Family
 from trainer.formats.lora_files import read_lora
-from trainer.lora.attach import check_start
+from trainer.models.model import Model
 from trainer.models.opening import open_model
 from trainer.models.synthetic import random_model
-from trainer.preflight.planner import untraced_plan
+from trainer.models.training_adapter import with_training_adapter
+from trainer.preflight.planning.planner import untraced_plan
 from trainer.publish.trackers import check_trackers
-from trainer.recipe.schema import Logging, Recipe
+from trainer.recipe.epochs import in_steps
+from trainer.recipe.prompts import recipe_prompt, without_options
+from trainer.recipe.schema import NO_ADAPTER, Logging, Recipe
 from trainer.run.training import train
-from trainer.terminal import say
+from trainer.weights import Weights
 
 _STEPS = 3
 _MOST_CACHED = 32
@@ -23,38 +33,53 @@ _LARGEST_BATCH = 4
 
 def smoke_test(recipe: Recipe) -> None:
     os.environ["ACCELERATE_USE_CPU"] = "true"
-    real = open_model(recipe.model, recipe.base, planning=True).family
+    opened = open_model(recipe.model, recipe.base, planning=True)
+    real, adapter = opened.family, with_training_adapter(recipe, opened, planning=True)[1].training_adapter
     check_trackers(recipe.logging)
     catalog = read_catalog(with_defaults(recipe, real), real.pixel_multiple, remember=False)
+    recipe = in_steps(with_prompts(recipe, catalog), _STEPS)
+    if recipe.prior:  # The test draws its own class images, for one class.
+        recipe = recipe.but(prior=recipe.prior.but(prompt=next(iter(catalog.summary.class_prompts))))
     if recipe.lora.init:
         check_start(read_lora(recipe.lora.init, real).get(real.denoiser, {}), recipe.lora)
     small = real.resized("narrow")
     side = max(2 * small.pixel_multiple, 32)
     with tempfile.TemporaryDirectory(prefix="fitbooth-smoke-") as scratch:
         say(f"Smoke test: {_STEPS} steps on a small {real.title} with random weights. Nothing is kept.")
-        train(
-            _scaled_down(recipe, Path(scratch) / "run", side, len(catalog.subjects)), random_model(small), untraced_plan
-        )
+        scaled_down = _scaled_down(recipe, Path(scratch) / "run", side, len(catalog.subjects))
+        train(scaled_down, _random_model(small, adapter), untraced_plan, is_kept=False)
     say("The smoke test passed.")
 
 
+def _random_model(small: Family, real_adapter: Weights) -> Model:
+    """With a training adapter on the layers that the real one changes."""
+    if not real_adapter:
+        return random_model(small)
+    layers = sorted(set(map(layer_of, real_adapter)))
+    adapter = stand_in(small.skeleton(small.denoiser), layers, 1, torch.float32)
+    return replace(random_model(small), training_adapter=adapter)
+
+
 def _scaled_down(recipe: Recipe, folder: Path, side: int, pictures: int) -> Recipe:
+    # Their own sizes and steps are for the real model.
+    prompts = [without_options(recipe_prompt(text).text) for text in recipe.samples.prompts or ()]
     several = isinstance(recipe.data.resolution, list)
     uncached = {"cache_latents": False, "cache_text": False} if pictures > _MOST_CACHED else {}
     # These keys describe the real machine, or would take minutes on a CPU.
-    machine = dict.fromkeys(("vram", "ram", "precision", "compile", "cuda_graphs", "shard"), "auto")
+    machine = dict.fromkeys(("vram", "ram", "precision", "compile", "channels_last", "cuda_graphs", "shard"), "auto")
     batch_size = min(recipe.train.batch_size, _LARGEST_BATCH)
     return recipe.but(
         output_dir=folder,
         cache_dir=None,
+        base=recipe.base.but(training_adapter=NO_ADAPTER),  # The small model brings its own.
         data=recipe.data.but(
             resolution=[side // 2, side] if several else side, max_text_tokens=min(recipe.data.max_text_tokens, 64)
         ),
-        prior=recipe.prior and recipe.prior.but(images=None, count=min(recipe.prior.count, 2), steps=2),
+        prior=recipe.prior and recipe.prior.but(images=None, count=min(recipe.prior.count or 2, 2), steps=2),
         lora=recipe.lora.but(init=None),
         train=recipe.train.but(steps=_STEPS, save_every=_STEPS, batch_size=batch_size),
         optimizer=recipe.optimizer.but(warmup_steps=min(recipe.optimizer.warmup_steps, 1)),
-        samples=recipe.samples.but(prompts=recipe.samples.prompts[:2], count=1, steps=2, size=None, every=_STEPS),
+        samples=recipe.samples.but(prompts=prompts[:2], count=1, steps=2, size=None, every=_STEPS),
         validation=recipe.validation and recipe.validation.but(timesteps=1),
         logging=Logging(),
         hub=None,

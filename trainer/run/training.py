@@ -1,158 +1,178 @@
-"""A training run from start to end: the checks, the plan, and another attempt after a setback."""
+"""A training run from start to end: the checks, the plan, and another attempt after a recoverable error."""
 
 import os
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
-import torch
-
-from trainer.data.catalog import read_catalog
+from trainer.data.catalog import Catalog
+from trainer.devices.device import Device
+from trainer.devices.launch import local_processes, own_device
+from trainer.devices.process_group import ProcessGroup
+from trainer.devices.transport import Transport
 from trainer.engine.defaults import with_defaults
 from trainer.errors import BadInput, DoesNotFit, Failure
-from trainer.memory.compiling import why_no_compiler
+from trainer.events import muted, say, send, warn
 from trainer.memory.quantisation import check_bitsandbytes_imports
-from trainer.memory.transport import Transport, transport_for
+from trainer.models.editing import ready_to_train_on
 from trainer.models.model import Model
 from trainer.models.opening import open_model
-from trainer.preflight.allowances import MIB, allocator_budget
-from trainer.preflight.data_check import data_lines
-from trainer.preflight.display import show_plan
-from trainer.preflight.machine import read_gpu
-from trainer.preflight.plan import Plan, size_text
-from trainer.preflight.planner import make_plan
-from trainer.preflight.target import present_target
+from trainer.models.training_adapter import with_training_adapter
+from trainer.optim.self_test import check_bitsandbytes
+from trainer.preflight.data_check import check_data, data_lines
+from trainer.preflight.planning.allowances import allocator_budget, outside_allocator
+from trainer.preflight.planning.plan import Plan, Planned, size_text
+from trainer.preflight.planning.planner import make_plan
+from trainer.preflight.planning.target import present_target
 from trainer.preflight.workload import Workload
 from trainer.publish.hub import check_hub, upload
 from trainer.publish.trackers import check_trackers
 from trainer.recipe.schema import Recipe
-from trainer.run import device as devices
+from trainer.recovery import DamagedCache, OutOfMemory, Recoverable, StopSignal
 from trainer.run.attempt import Attempt
-from trainer.run.class_images import refuse_stale_class_images
-from trainer.run.folder import RunFolder
-from trainer.run.launch import local_processes, own_device
-from trainer.run.planning import Planner, first_plan, smaller_plan, tightest
-from trainer.run.setbacks import DamagedCache, OutOfMemory, StopSignal, as_setback
-from trainer.run.world import World
-from trainer.terminal import console, say, warn
+from trainer.run.calibrator import Calibrator, PlanTooTight
+from trainer.run.closing import closing_words
+from trainer.run.meter import Meter
+from trainer.run.planning import Planner, corrected_plan, first_plan, smaller_plan, tightest
+from trainer.run.resuming import steps_to_reach, with_steps
+from trainer.store.beginning import as_begun
+from trainer.store.folder import RunFolder
+from trainer.store.identity import model_as_begun
+from trainer.store.places import check_folder, provisional
 
-_MOST_SETBACKS = 6
+_MOST_RECOVERIES = 6
 
 
 def train(
     recipe: Recipe,
     model: Model | None = None,
     planner: Planner = make_plan,
-    transports: Callable[[torch.device], Transport] = transport_for,
+    transports: Callable[[Device], Transport] = lambda device: device.transport(),
+    is_kept: bool = True,
+    amend: bool = False,
 ) -> None:
+    """Without `is_kept`, the caller deletes the run's folder, so the user is not sent there.
+
+    With `amend`, it goes on from the last checkpoint even if the recipe or the data now says otherwise.
+    """
     device = own_device()
-    # Before anything creates a CUDA context, which the allowances count already.
-    target = present_target(recipe.memory, device.index, local_processes())
-    devices.take(device)
-    world, stop, folder = World.join(device), StopSignal(immediate=True), RunFolder(recipe.output_dir)
-    console.quiet = console.quiet or not world.is_main
+    # Before anything creates a context on the device, which the allowances count already.
+    target = present_target(recipe.memory, device, local_processes())
+    device.activate()
+    group, stop, folder = ProcessGroup.join(device), StopSignal(immediate=True), RunFolder(recipe.output_dir)
+    meter = Meter(device)
+    calibrator = Calibrator(group, meter)
+    target = calibrator.corrected(target)
     with ExitStack() as stack:
+        if not group.is_main:
+            stack.enter_context(muted())
         stack.enter_context(stop.listening())
-        world.on_main(lambda: check_trackers(recipe.logging))
-        world.on_main(lambda: check_hub(recipe.hub))
-        world.together(check_bitsandbytes_imports)
-        model = model or open_model(recipe.model, recipe.base)
-        recipe, multiple = with_defaults(recipe, model.family), model.family.pixel_multiple
-        world.on_main(lambda: stack.enter_context(folder.claimed()))
-        _check_folders_are_shared(recipe, world)
-        refuse_stale_class_images(recipe)
-        catalog = world.together(lambda: read_catalog(recipe, multiple, remember=world.is_main))
-        lines = data_lines(catalog, recipe, model)
+        group.on_main(lambda: check_trackers(recipe.logging))
+        group.on_main(lambda: check_hub(recipe.hub))
+        group.together(check_bitsandbytes_imports)
+        base = model or open_model(recipe.model, recipe.base)
+        recipe = with_defaults(recipe, base.family)
+        group.on_main(lambda: stack.enter_context(folder.claimed()))
+        group.on_main(lambda: check_folder(recipe.cache_folder, "Choose another cache_dir."))
+        recipe, begun = group.on_main(lambda: as_begun(recipe))
+        base = ready_to_train_on(recipe, model_as_begun(base, recipe, begun))
+        catalog = group.together(lambda: check_data(recipe, base, remember=False, begun=begun))
+        _check_folders_are_shared(recipe, catalog, group)
+        lines = data_lines(catalog, recipe, base)
         say("\n".join(lines))
-        work, target = Workload.of(recipe, model, catalog, world.size), tightest(world.gather(target))
-        plan = world.on_main(lambda: first_plan(work, target, planner, folder.earlier_summary().get("memory", {})))
+        recipe, model = group.together(partial(with_training_adapter, recipe, base))
+        work, target = Workload.of(recipe, model, catalog, group.size), tightest(group.gather(target))
+        work = with_steps(
+            work, group.on_main(partial(steps_to_reach, work, recipe.train, model, catalog, folder, amend))
+        )
+        plan = group.on_main(lambda: first_plan(work, target, planner, folder.earlier_summary().get("memory", {})))
         if plan.phases:
-            show_plan(plan, console)
-        transport, meter = transports(device), devices.Meter(device)
-        plan = _checked_on_device(plan, transport, world)
+            send(Planned(replace(plan, notes=[*model.notes, *plan.notes])))
+        transport = transports(device)
+        if recipe.optimizer.name == "adamw8bit" or plan.settings.quantize != "none":
+            group.together(lambda: check_bitsandbytes(transport))
         stack.enter_context(meter.watching())
-        attempt = Attempt(plan, model, catalog, lines, folder, transport, world, meter, stop)
+        attempt = Attempt(plan, model, catalog, lines, folder, transport, group, meter, stop, calibrator, begun, amend)
         _persevere(attempt, planner)
-        say(f"Done. The results are in {recipe.output_dir}; report.html shows the run.")
+        if is_kept and group.is_main:
+            say(closing_words(folder))
         if hub := recipe.hub:
-            say(f"Uploaded to {world.on_main(lambda: upload(recipe.output_dir, hub))}")
-    world.leave()
+            say(f"Uploaded to {group.on_main(lambda: upload(folder, hub))}")
+    group.leave()
 
 
 def _persevere(attempt: Attempt, planner: Planner) -> None:
-    world = attempt.world
-    for remaining in reversed(range(_MOST_SETBACKS)):
+    group = attempt.group
+    for remaining in reversed(range(_MOST_RECOVERIES)):
         plan = attempt.plan
-        is_capped = plan.work.recipe.memory.vram != "auto"
-        devices.cap_allocator(world.device, allocator_budget(plan.target, world.size), always=is_capped)
+        group.device.cap(allocator_budget(plan.target, group.size))
         try:
-            return attempt.run()
+            with attempt.calibrator.observing(plan):
+                return attempt.run()
         except Exception as error:
-            setback = world.recoverable(error)
-            if setback is None:
-                _explain_lone_setback(error)
+            recoverable = group.recoverable(error)
+            if recoverable is None:
+                _explain_lone_interruption(group.device.as_recoverable(error))
                 raise
-        devices.release(world.device)
-        if isinstance(setback, DamagedCache):
+        group.device.release()
+        if isinstance(recoverable, DamagedCache):
             if not remaining:
                 raise Failure("Cache entries keep being damaged.", "Check the disk, or choose another cache_dir.")
             warn("A cache entry is damaged. Checking the caches and encoding again what is wrong.")
             attempt.verify_caches = True
+        elif isinstance(recoverable, PlanTooTight):
+            say(f"On this card the plan is {size_text(recoverable.missing_bytes)} too tight. Planning again.")
+            attempt.plan = group.on_main(partial(corrected_plan, plan, recoverable.target, planner))
+            send(Planned(attempt.plan))
         elif remaining:
-            free = _free_memory(plan, world)
-            attempt.plan = world.on_main(lambda: smaller_plan(plan, free, planner))  # noqa: B023
-            attempt.plan = replace(attempt.plan, settings=attempt.plan.settings.but(compile=plan.settings.compile))
+            free = _free_memory(plan, group)
+            attempt.plan = group.on_main(lambda: smaller_plan(plan, free, planner))  # noqa: B023
             warn(f"Out of memory. Planning again for {size_text(attempt.plan.target.budget)}, and replaying the step.")
-            show_plan(attempt.plan, console)
+            send(Planned(attempt.plan))
     raise DoesNotFit(
         "Memory ran out again under every smaller plan. The last checkpoint is intact.",
         "Close other programs that use the GPU, and run the same command. `fitbooth preflight` shows what fits.",
     )
 
 
-def _explain_lone_setback(error: Exception) -> None:
-    setback = as_setback(error)
-    if isinstance(setback, OutOfMemory):
+def _explain_lone_interruption(recoverable: Recoverable | None) -> None:
+    if isinstance(recoverable, OutOfMemory):
         raise DoesNotFit(
             "One process ran out of memory while the others were waiting for it. The last checkpoint is intact.",
             "Run the same command with a lower memory.vram.",
         ) from None
-    if setback:
+    if recoverable:
         raise Failure("A cache entry is damaged.", "Delete the cache folder, and run the same command.") from None
 
 
-def _free_memory(plan: Plan, world: World) -> int | None:
-    if world.device.type == "cpu":
+def _free_memory(plan: Plan, group: ProcessGroup) -> int | None:
+    """The least that any process could have, if it started anew."""
+    free = group.device.free_bytes()
+    if free is None:
         return None
-    return min(world.gather(read_gpu(world.device.index).free + plan.target.card.context_mib * MIB))
+    return min(group.gather(free + sum(outside_allocator(plan.target, group.size).values())))
 
 
-def _checked_on_device(plan: Plan, transport: Transport, world: World) -> Plan:
-    settings = plan.settings
-    if plan.work.recipe.optimizer.name == "adamw8bit" or settings.quantize != "none":
-        world.together(lambda: devices.check_bitsandbytes(transport))
-    reasons = world.gather(why_no_compiler(world.device)) if settings.compile else []
-    if reason := next(filter(None, reasons), None):
-        warn(f"Training without compiling, which does not work here: {reason}")
-        return replace(plan, settings=settings.but(compile=False))
-    return plan
-
-
-def _check_folders_are_shared(recipe: Recipe, world: World) -> None:
+def _check_folders_are_shared(recipe: Recipe, catalog: Catalog, group: ProcessGroup) -> None:
     """Caches, class images and checkpoints written by one machine are read by the others."""
-    if world.size == local_processes():
+    if group.size == local_processes():
         return
-    folders = [recipe.output_dir, recipe.cache_folder] + [recipe.class_folder] * bool(recipe.prior)
-    name = world.on_main(lambda: f".fitbooth-{uuid.uuid4().hex}")
+    folders = [recipe.output_dir, recipe.cache_folder]
+    if catalog.to_draw:
+        folders.append(catalog.to_draw[0].path.parent)
+    name = group.on_main(lambda: f".fitbooth-{uuid.uuid4().hex}")
 
-    def mark(present: bool) -> None:
+    def mark(marks: ExitStack) -> None:
         for folder in folders:
+            marks.enter_context(provisional(folder))
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / name).touch() if present else (folder / name).unlink(missing_ok=True)
+            (folder / name).touch()
+            marks.callback((folder / name).unlink, missing_ok=True)
 
-    world.on_main(lambda: mark(True))
-    unseen = world.gather([str(folder) for folder in folders if not (folder.is_dir() and name in os.listdir(folder))])
-    world.on_main(lambda: mark(False))
+    with ExitStack() as marks:
+        group.on_main(lambda: mark(marks))
+        unseen = group.gather([str(each) for each in folders if not (each.is_dir() and name in os.listdir(each))])
     if folder := next((folder for each in unseen for folder in each), None):
         raise BadInput(f"{folder} is not the same folder on every machine.", "Put it on storage that they all mount.")

@@ -1,0 +1,46 @@
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from harness import photos
+
+from trainer.data.catalog import read_catalog
+from trainer.recipe.reader import read_recipe
+
+
+@pytest.fixture
+def init(fitbooth, tiny):
+    """The catalog of the recipe that `init` writes."""
+
+    def init(folder):
+        with mock.patch("trainer.cli.init.plan_and_show"):  # tracing takes seconds, and decides nothing here
+            result = fitbooth("init", folder, "--model", tiny("flux1-dev"))
+        assert result.status == 0, result.err
+        return read_catalog(read_recipe("recipe.yaml"), 4, remember=False)
+
+    return init
+
+
+@pytest.mark.parametrize(
+    ("folder", "prompt"),
+    [
+        *((name, "a photo of sks") for name in ("New folder", "Untitled (2)", "DCIM", "2024-05-01", "Neuer Ordner")),
+        ("my_Teapot 2", "a photo of sks teapot"),
+    ],
+)
+def test_a_folders_name_becomes_the_class_only_if_it_is_one(init, folder, prompt):
+    catalog = init(photos(Path(folder), 1, captions=False))
+    assert (catalog.subjects[0].caption, *catalog.sample_prompts) == (prompt, prompt)
+
+
+def test_a_kohya_project_keeps_its_prompt_repeats_and_class_images(init):
+    photos(Path("project/img/5_ohwx cup"), 1, captions=False)
+    photos(Path("project/reg/1_cup"), 2, captions=False, seed=1)
+    catalog = init("project")
+    assert [(example.caption, example.repeats) for example in catalog.subjects] == [("ohwx cup", 5)]
+    assert ([example.caption for example in catalog.priors], catalog.to_draw) == (["cup", "cup"], ())
+
+
+def test_placeholders_get_a_trigger(init):
+    (photos(Path("cups"), 1) / "0.txt").write_text("a [trigger] cup")
+    assert init("cups").subjects[0].caption == "a sks cup"

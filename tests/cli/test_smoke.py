@@ -1,0 +1,25 @@
+from pathlib import Path
+
+import pytest
+from harness import ROOT, photos
+
+from trainer.bench.tables import stand_in_model
+
+OTHERS = sorted(path.stem for path in ROOT.glob("recipes/*.yaml") if path.stem != "flux_lora")
+
+
+@pytest.mark.parametrize("recipe", ["flux_lora", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
+def test_every_shipped_recipe_smoke_trains_by_name_and_leaves_nothing(fitbooth, recipe):
+    photos(Path("sks"), 2, captions=False, sizes=((64, 64),))
+    photos(Path("before"), 2, captions=False, sizes=((64, 64),), seed=1)  # for the edit recipes
+    before = set(Path().rglob("*"))
+    model = stand_in_model(ROOT / f"recipes/{recipe}.yaml")
+    result = fitbooth("train", recipe, "--smoke", "--images", "sks", "--prompt", "a sks cup", *model)
+    assert (result.status, "The smoke test passed" in result.err) == (0, True), result.err
+    assert set(Path().rglob("*")) == before
+
+
+def test_a_smoke_test_checks_the_real_pictures(fitbooth):
+    (photos(Path("sks"), 2) / "1.png").write_bytes(b"not a picture")
+    result = fitbooth("train", "flux_lora", "--smoke", "--images", "sks")
+    assert (result.status, "1.png" in result.err) == (2, True)

@@ -1,0 +1,133 @@
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import psutil
+import pynvml
+import pytest
+import torch
+from harness import unplanned
+
+from trainer.devices import host, launch
+from trainer.devices.backend import GIB
+from trainer.devices.cards import named_card
+from trainer.devices.cuda.device import Cuda
+from trainer.errors import BadInput, DoesNotFit
+from trainer.preflight.planning.target import Target
+from trainer.run import planning
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"memory.max": "max", "memory.current": 1}, 64),
+        ("0::/", {"memory.max": 8, "memory.current": 5, "memory.stat": {"file": 3, "shmem": 1}}, 5),
+        ("0::/a/b", {"a/memory.max": 4, "a/memory.current": 1, "a/b/memory.max": 9, "a/b/memory.current": 1}, 3),
+        (
+            "4:memory:/docker/unmounted",
+            {
+                "memory/memory.limit_in_bytes": 8,
+                "memory/memory.usage_in_bytes": 4,
+                "memory/memory.stat": {"total_cache": 2},
+            },
+            6,
+        ),
+    ],
+    ids=["unlimited", "version 2", "a parent's limit", "version 1"],
+)
+def test_available_ram_respects_control_groups(tmp_path, monkeypatch, membership, files, expected):
+    def text(value):
+        if isinstance(value, dict):
+            return "\n".join(f"{key} {text(size)}" for key, size in value.items())
+        return value if isinstance(value, str) else str(value * GIB)
+
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * GIB))
+    for name, value in ({f"sys/fs/cgroup/{k}": v for k, v in files.items()} | {"proc/self/cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text(value) + "\n")
+    assert host.available_ram(tmp_path) == expected * GIB
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.delenv("ACCELERATE_USE_CPU", raising=False)
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: 1)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", {"GPU-abc": 7}.get)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda handle: SimpleNamespace(free=handle * GIB))
+
+
+def test_a_gpu_that_torch_cannot_see_is_not_silently_replaced_by_the_cpu(driver, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(BadInput, match="cannot use it"):
+        launch.gpus()
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    assert not launch.gpus()
+
+
+@pytest.mark.parametrize(
+    ("capability", "built", "works"),
+    [
+        ((8, 9), ["sm_80", "sm_90a"], True),
+        ((12, 0), ["sm_80", "sm_90"], False),
+        ((12, 0), ["sm_90", "compute_90"], True),
+        ((7, 0), ["sm_75", "compute_120"], False),
+    ],
+)
+def test_a_gpu_needs_kernels_in_this_build(driver, monkeypatch, capability, built, works):
+    card = SimpleNamespace(name="Card", major=capability[0], minor=capability[1], total_memory=8 * GIB, uuid="abc")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built)
+    if works:
+        assert (Cuda(0).card().name, Cuda(0).free_bytes()) == ("Card", 7 * GIB)
+    else:
+        with pytest.raises(BadInput, match="no kernels for the Card"):
+            Cuda(0).card()
+
+
+def test_more_processes_than_gpus_are_refused(driver, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with pytest.raises(BadInput, match="2 processes were launched on a machine with 1"):
+        launch.own_device()
+
+
+def test_the_plan_is_for_the_tightest_card_and_host():
+    small, old = Target(named_card("RTX 3060"), 11, 64, 1), Target(named_card("V100"), 30, 100, 4)
+    assert planning.tightest([small, old]) == Target(replace(small.card, bf16=False), 11, 100, 4)
+
+
+def test_one_card_with_broken_fp16_keeps_all_from_it():
+    small, broken = Target(named_card("RTX 2060"), 5, 64), Target(named_card("GTX 1660"), 6, 64)
+    assert small.card.fp16 and not planning.tightest([small, broken]).card.fp16
+
+
+def test_a_disk_too_small_for_the_result_is_refused_before_training(job, monkeypatch):
+    monkeypatch.setattr(planning, "free_disk", lambda path: 100)
+    with pytest.raises(DoesNotFit, match="The disk has"):
+        job.run(lambda work, target: replace(unplanned(work, target), disk={"output": 101}))
+
+
+@pytest.mark.parametrize("fault", ["absent", "kernel"])
+def test_a_broken_bitsandbytes_is_named_before_anything_loads(job, monkeypatch, fault):
+    import bitsandbytes
+
+    def kernel(*args):
+        raise RuntimeError("the native library did not load\nmany more lines")
+
+    if fault == "absent":
+        monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    monkeypatch.setattr(bitsandbytes.functional, "optimizer_update_8bit_blockwise", kernel)
+    with pytest.raises(BadInput, match=r"bitsandbytes does not work here: .*\n.*optimizer\.name=adamw"):
+        job.but(optimizer={"name": "adamw8bit"}).run()
+    assert not list(job.output.glob("cache/*-v1"))
+
+
+def test_a_bitsandbytes_that_fails_to_import_is_named_whatever_the_optimizer(job, monkeypatch, tmp_path):
+    (tmp_path / "bitsandbytes.py").write_text("raise RuntimeError('CUDA Setup failed')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "bitsandbytes")
+    with pytest.raises(BadInput, match=r"CUDA Setup failed\nReinstall"):
+        job.run()

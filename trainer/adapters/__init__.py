@@ -1,0 +1,1 @@
+"""What is trained beside frozen weights, behind one interface."""

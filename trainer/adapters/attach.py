@@ -1,0 +1,181 @@
+"""Putting an adapter on a skeleton, and reading it back."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.adapters import lokr_attach
+from trainer.adapters.adapter import ADAPTER, LayerUpdate
+from trainer.adapters.lokr import Kronecker
+from trainer.adapters.lokr_layer import kronecker_layers
+from trainer.adapters.low_rank import LowRank, low_rank
+from trainer.adapters.sizes import kaiming_uniform, size_for
+from trainer.devices.transport import Transport
+from trainer.errors import BadInput
+from trainer.recipe.schema import Lora
+from trainer.seeds import derive_seed
+from trainer.weights import LazyTensor
+
+
+def attach(
+    module: nn.Module,
+    targets: Sequence[str],
+    lora: Lora,
+    sources: dict[Tensor, LazyTensor],
+    seed: int,
+    start: Mapping[str, LayerUpdate],
+) -> None:
+    """Adapts `targets` and the layers of `start`, and adds the new parameters' first values to `sources`."""
+    check_start(start, lora)
+    attach_kind = lokr_attach.attach_new if lora.type == "lokr" else _attach_low_rank
+    attach_kind(module, list(dict.fromkeys([*targets, *start])), lora, sources, seed, start)
+
+
+def _attach_low_rank(
+    module: nn.Module,
+    layers: Sequence[str],
+    lora: Lora,
+    sources: dict[Tensor, LazyTensor],
+    seed: int,
+    start: Mapping[str, LayerUpdate],
+) -> None:
+    from peft import LoraConfig, inject_adapter_in_model
+    from peft.tuners.lora import Conv2d, Linear
+
+    from trainer.adapters.lora_layer import LeanConvolution, LeanLinear
+
+    sizes = {name: size_for(module.get_parameter(f"{name}.weight").shape[2:], lora) for name in layers}
+    apart = {f"^{re.escape(name)}": size for name, size in sizes.items() if size != size_for((), lora)}
+    config = LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.scale * lora.rank,
+        rank_pattern={pattern: size.rank for pattern, size in apart.items()},
+        alpha_pattern={pattern: size.scale * size.rank for pattern, size in apart.items()},
+        lora_dropout=lora.dropout,
+        use_dora=lora.dora,
+        init_lora_weights=False,
+        # One exact pattern: peft reads a list as endings, which would also take `proj_out` in every block.
+        target_modules="|".join(map(re.escape, layers)),
+    )
+    with torch.device("meta"):
+        inject_adapter_in_model(config, module, ADAPTER)
+    for name, layer in _low_rank_layers(module):
+        if isinstance(layer, Linear):
+            layer.__class__ = LeanLinear
+        elif isinstance(layer, Conv2d) and (lora.conv_rank or lora.drops_by_step) and not lora.dora:
+            layer.__class__ = LeanConvolution
+        down, up = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
+        given = low_rank(start[name]) if name in start else None
+        readers = {
+            down: partial(_first_down, down.shape, derive_seed(seed, name), given),
+            up: partial(_first_up, up.shape, sizes[name].scale, given),
+        }
+        if lora.dora:
+            magnitude = layer.lora_magnitude_vector[ADAPTER].weight
+            readers[magnitude] = partial(_first_magnitude, magnitude.shape, sources[layer.base_layer.weight], given)
+        for parameter, read in readers.items():
+            sources[parameter.requires_grad_()] = LazyTensor(tuple(parameter.shape), torch.float32, read)
+
+
+def attach_as_it_is(module: nn.Module, updates: Mapping[str, LayerUpdate], sources: dict[Tensor, LazyTensor]) -> None:
+    """For an adapter that is used and not trained."""
+    low = {name: update for name, update in updates.items() if isinstance(update, LowRank)}
+    if parts := low.values():
+        lora = Lora(dora=not all(part.is_additive for part in parts)).but(rank=max(part.rank for part in parts))
+        attach(module, [], lora, sources, 0, low)
+    lokr_attach.attach_finished(module, {name: each for name, each in updates.items() if name not in low}, sources)
+
+
+def only_adds(lora: Lora) -> bool:
+    """Whether adapted layers add to the base's output. Otherwise their backward needs that output."""
+    return not lora.dora
+
+
+def check_start(start: Mapping[str, LayerUpdate], lora: Lora) -> None:
+    """Refuses a `lora.init` that the recipe's adapter could not equal."""
+    kinds = {"lokr" if isinstance(update, Kronecker) else "lora" for update in start.values()}
+    if len(kinds) > 1:
+        raise BadInput(
+            "lora.init is a LoKr in some layers and a LoRA in others.",
+            "Merge it with export --format merged, and train on that model.",
+        )
+    if kinds - {lora.type}:
+        [kind] = kinds
+        raise BadInput(f"lora.init is of type {kind}, and the recipe's is {lora.type}.", f"Set lora.type to {kind}.")
+    for update in start.values():
+        if isinstance(update, Kronecker):
+            lokr_attach.check_start(update, lora)
+            continue
+        size_for(low_rank(update).down.shape[2:], lora).check_start(low_rank(update).rank)
+        if not update.is_additive and not lora.dora:
+            raise BadInput("lora.init is a DoRA.", "Set lora.dora to true.")
+
+
+def adapted_layers(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    yield from _low_rank_layers(module)
+    yield from kronecker_layers(module)
+
+
+def trained_layers(modules: Iterable[tuple[str, nn.Module]]) -> dict[str, Any]:
+    """The adapted layers of these components that are being trained, as `component.layer`."""
+    return {
+        f"{component}.{name}": layer
+        for component, module in modules
+        for name, layer in adapted_layers(module)
+        if any(parameter.requires_grad for parameter in layer.parameters())
+    }
+
+
+def sped_up_by_lora_plus(module: nn.Module) -> set[Tensor]:
+    """The parameters that LoRA+ gives a higher rate: the up matrices."""
+    return {layer.lora_B[ADAPTER].weight for _, layer in _low_rank_layers(module)}
+
+
+def current_updates(module: nn.Module, transport: Transport) -> dict[str, LayerUpdate]:
+    """A copy on the host."""
+
+    def copy(layers: Any) -> Any:
+        return transport.to_host(layers[ADAPTER].weight.detach()) if ADAPTER in layers else None
+
+    return lokr_attach.current_updates(module, transport) | {
+        name: LowRank(
+            copy(layer.lora_A), copy(layer.lora_B).mul_(layer.scaling[ADAPTER]), copy(layer.lora_magnitude_vector)
+        )
+        for name, layer in _low_rank_layers(module)
+    }
+
+
+def set_dropout(module: nn.Module, active: bool) -> None:
+    for _, layer in adapted_layers(module):
+        layer.lora_dropout.train(active)
+
+
+def _low_rank_layers(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    return ((name, layer) for name, layer in module.named_modules() if hasattr(layer, "lora_A"))
+
+
+def _first_down(shape: torch.Size, seed: int, given: LowRank | None) -> Tensor:
+    down = kaiming_uniform(shape, seed)
+    if given is not None:
+        down[: given.rank] = given.down.reshape(given.rank, *shape[1:])
+    return down
+
+
+def _first_up(shape: torch.Size, scale: float, given: LowRank | None) -> Tensor:
+    up = torch.zeros(shape)
+    if given is not None:
+        up[:, : given.rank] = given.up.reshape(shape[0], given.rank, *shape[2:]) / scale
+    return up
+
+
+def _first_magnitude(shape: torch.Size, base: LazyTensor, given: LowRank | None) -> Tensor:
+    if given is not None and given.magnitude is not None:
+        return given.magnitude.reshape(shape)
+    weight = base.read().flatten(1).float()
+    if given is not None:
+        weight = weight + given.up.flatten(1) @ given.down.flatten(1)
+    return weight.norm(dim=1).reshape(shape)

@@ -1,0 +1,109 @@
+"""A training adapter: a LoRA that is on while another is trained, and is never part of it.
+
+It is added to each layer's output, outside whatever trains or stores that layer. Merging it into the weights instead
+would round them, rule out reading them from their files, and leave no exact way back for samples.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.adapters.targets import denoiser_targets
+from trainer.recipe.schema import Lora
+from trainer.weights import LazyTensor, Weights
+
+Outline = dict[str, tuple[tuple[int, ...], torch.dtype]]
+"""A training adapter's tensors without their values."""
+
+
+class FrozenUpdate(nn.Module):
+    """A child of the layer that it changes, so that it is placed, streamed and sharded with that layer's block."""
+
+    def __init__(self, down: LazyTensor, up: LazyTensor) -> None:
+        super().__init__()
+        self.down = nn.Parameter(torch.empty(down.shape, device="meta"), requires_grad=False)
+        self.up = nn.Parameter(torch.empty(up.shape, device="meta"), requires_grad=False)
+        self.is_on = True
+
+    def forward(self, input: Tensor, output: Tensor) -> Tensor:
+        if not self.is_on:
+            return output
+        low = input.reshape(-1, input.shape[-1]) @ self.down.T
+        return torch.addmm(output.reshape(-1, output.shape[-1]), low, self.up.T).view(output.shape)
+
+
+def layer_tensors(layer: str, down: LazyTensor, up: LazyTensor) -> dict[str, LazyTensor]:
+    """One layer's part of a training adapter. Any alpha is already folded into `up`."""
+    return {f"{layer}.down": down, f"{layer}.up": up}
+
+
+def layer_of(tensor_name: str) -> str:
+    return tensor_name.rpartition(".")[0]
+
+
+def outline_of(adapter: Weights) -> Outline:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in adapter.items()}
+
+
+def filled(outline: Outline, make: Callable[[tuple[int, ...], torch.dtype], Tensor]) -> Weights:
+    return {name: LazyTensor(shape, dtype, partial(make, shape, dtype)) for name, (shape, dtype) in outline.items()}
+
+
+def moved(outline: Outline, new_names: Mapping[str, str]) -> Outline:
+    """With its layers renamed. Of several that get one name, the largest stays."""
+    result: Outline = {}
+    for name, (shape, dtype) in outline.items():
+        layer, _, role = name.rpartition(".")
+        key = f"{new_names[layer]}.{role}"
+        if key not in result or shape > result[key][0]:
+            result[key] = shape, dtype
+    return result
+
+
+def stand_in(denoiser: nn.Module, endings: Sequence[str], rank: int, dtype: torch.dtype) -> Weights:
+    """A training adapter of this size, for counting and for smoke tests."""
+
+    def small(*shape: int) -> LazyTensor:
+        return LazyTensor(shape, dtype, partial(small_values, shape, dtype))
+
+    adapter: dict[str, LazyTensor] = {}
+    for name in denoiser_targets(denoiser, Lora(), {"default": endings}):
+        layer = denoiser.get_submodule(name)
+        if isinstance(layer, nn.Linear):
+            adapter |= layer_tensors(name, small(rank, layer.in_features), small(layer.out_features, rank))
+    return adapter
+
+
+def small_values(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.full(shape, 0.01, dtype=dtype)
+
+
+def attach_frozen(denoiser: nn.Module, adapter: Weights, sources: dict[Tensor, LazyTensor]) -> None:
+    """Call it after every change that replaces a layer. It adds its parameters' values to `sources`."""
+    adapted = set(map(layer_of, adapter))
+    # A layer that is not there was left out as idle.
+    for name, layer in [each for each in denoiser.named_modules() if each[0] in adapted]:
+        down, up = adapter[f"{name}.down"], adapter[f"{name}.up"]
+        layer.training_adapter = update = FrozenUpdate(down, up)
+        sources[update.down], sources[update.up] = down, up
+        layer.register_forward_hook(_add_update)
+
+
+@contextmanager
+def without_training_adapter(denoiser: nn.Module) -> Iterator[None]:
+    updates = [module for module in denoiser.modules() if isinstance(module, FrozenUpdate)]
+    for update in updates:
+        update.is_on = False
+    try:
+        yield
+    finally:
+        for update in updates:
+            update.is_on = True
+
+
+def _add_update(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    return layer.training_adapter(inputs[0], output)

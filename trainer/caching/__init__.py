@@ -1,0 +1,1 @@
+"""Captions and pictures, encoded once and kept on disk."""

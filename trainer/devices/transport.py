@@ -1,0 +1,72 @@
+"""The one seam through which tensors move between the host and the device."""
+
+import math
+import mmap
+import sys
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from trainer.devices.cpu.backend import HOST_BACKEND
+
+Copies = Sequence[tuple[Tensor, Tensor]]
+"""Pairs of destination and source."""
+Wait = Callable[[], object]
+
+# Windows may charge a copy-on-write mapping twice against its commit limit. Elsewhere, the other kind is shared memory.
+_PRIVATE_PAGES = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
+
+
+class Transport:
+    """For the CPU. It really copies, so that a CPU run has a GPU run's structure and its faults."""
+
+    device = torch.device("cpu")
+    chunk_values = HOST_BACKEND.chunk_values
+    can_overlap = False
+    synchronous = True
+    """Whether `start` copies in line with the arithmetic. One that `can_overlap` does so if it fails its trial."""
+
+    @property
+    def generator(self) -> torch.Generator:
+        """The one that dropout draws from."""
+        return torch.default_generator
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def host_empty(self, shape: Sequence[int], dtype: torch.dtype, pinned: bool = False) -> Tensor:
+        """Taken from the system, since torch rounds pinned memory up to a power of two."""
+        count = math.prod(shape)
+        pages = mmap.mmap(-1, max(count, 1) * dtype.itemsize, access=_PRIVATE_PAGES)
+        return torch.frombuffer(pages, dtype=dtype)[:count].view(tuple(shape))
+
+    def host_working(self, nbytes: int) -> Tensor:
+        """Host bytes as ordinary operators take them. On a CPU, that is from the allocator that the model is in."""
+        return torch.empty(nbytes, dtype=torch.uint8)
+
+    def staging(self, nbytes: int) -> Tensor:
+        """Host bytes to fill and send with one `to_device`. They may be dropped at once after that."""
+        return self.host_empty([nbytes], torch.uint8)
+
+    def to_device(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self._copy_in(self.empty(tensor.shape, dtype or tensor.dtype), tensor)
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        return self.host_empty(tensor.shape, tensor.dtype).copy_(tensor)
+
+    def start(self, copies: Copies) -> Wait:
+        """Starts copies, in either direction, after the work queued so far and in the order of the calls.
+
+        Until it has waited, the caller keeps the sources alive and unchanged, and the destinations are undefined.
+        """
+        for destination, source in copies:
+            self._copy_in(destination, source)
+        return lambda: None
+
+    def on_host(self) -> "Transport":
+        """For computing on the CPU while the run is on the device."""
+        return Transport()
+
+    def _copy_in(self, destination: Tensor, source: Tensor) -> Tensor:
+        return destination.copy_(source)

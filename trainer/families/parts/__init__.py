@@ -1,0 +1,1 @@
+"""Text encoders and autoencoders, which several families may share."""

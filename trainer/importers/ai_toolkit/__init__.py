@@ -1,0 +1,1 @@
+"""The job files of ai-toolkit."""

@@ -1,0 +1,1 @@
+"""The config, concept and sample files of OneTrainer."""

@@ -1,1 +1,0 @@
-"""Adapters: choosing their layers, attaching them through peft, and running them."""

@@ -1,0 +1,143 @@
+"""How a file stores its weights. What cannot be read exactly is refused, under the name that its makers use."""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.errors import BadInput
+from trainer.families.parts.component import Config
+from trainer.weights import UNQUANTISED, LazyTensor, Scaled, Weights, commonest_dtype, is_fp8
+
+SCALED = "scaled"
+
+_SCALES = (".scale_weight", ".weight_scale")
+_QUANTISERS = {
+    "to 8-bit integers by bitsandbytes": r"SCB|weight_format",
+    "to NF4 or FP4 by bitsandbytes": r"quant_state(\..+)?|weight\.(nested_)?(absmax|quant_map)",
+    "by quanto": r"weight\._(data|scale|shift)(\..+)?",
+    "by torchao": r"_weight_(qdata|scale|zero_point|data)\w*|qdata",
+    "by Nunchaku (SVDQuant)": r"wscales|wcscales|wtscale|smooth_factor",
+    "by GPTQ or AWQ": r"qweight|qzeros|g_idx|pre_quant_scale",
+    "to NVFP4": r"weight_scale_2|weight_global_scale",
+    "by compressed-tensors": r"weight_packed|weight_zero_point",
+    "by HQQ": r"W_q",
+    "by SDNQ": r"svd_up|svd_down|zero_point",
+    "to fp8 with a scale for each block": r"weight_scale_inv",
+}
+"""The endings of the tensors that each adds to a layer."""
+_BESIDE_FP8 = {
+    *("weight", "bias", "scale_weight", "weight_scale", "comfy_quant"),
+    *("scale_input", "input_scale", "output_scale"),  # for computing in fp8, which leaves the weights as they are
+    *("running_mean", "running_var", "num_batches_tracked"),
+}
+_PLAIN_FP8_FORMATS = ("float8_e4m3fn", "float8_e5m2")
+
+
+def readable(place: object, tensors: Weights, metadata: Mapping[str, str]) -> dict[str, LazyTensor]:
+    """The same tensors, with each scaled weight reading as its true values. Messages call them `place`."""
+    _check_descriptions(place, tensors, metadata)
+    for quantiser, endings in _QUANTISERS.items():
+        pattern = re.compile(rf"(^|\.)({endings})$")
+        if name := next(filter(pattern.search, tensors), None):
+            raise _quantised(place, quantiser, name)
+    result = dict(tensors)
+    for name, tensor in tensors.items():
+        if name.endswith("weight") and not tensor.dtype.is_floating_point:
+            raise _quantised(place, "to integers", name)
+        layer, _, role = name.rpartition(".")
+        weight = tensors.get(f"{layer}.weight")
+        if name.endswith(_SCALES):
+            if weight is None or weight.shape == () or result[f"{layer}.weight"].scaled:
+                raise BadInput(f"{place} has the scale {name}, and no weight that it clearly belongs to.", UNQUANTISED)
+            result[f"{layer}.weight"] = _scaled(place, weight, name, tensor)
+        elif (layer.endswith(".weight") and layer in tensors) or (_is_fp8(weight) and role not in _BESIDE_FP8):
+            raise _quantised(place, "in a way that is not known", name)
+    return result
+
+
+def check_config(place: object, config: Config) -> None:
+    """Refuses a quantised component before any of its weights are downloaded."""
+    for key, value in config.items():
+        if key in ("quantization_config", "compression_config") and value:
+            raise BadInput(f"{place} is quantised by {_method(value)}, as its {key} says.", UNQUANTISED)
+        if isinstance(value, dict):
+            check_config(place, value)
+
+
+def stored_forms(weights: Weights) -> dict[str, str]:
+    """Of a component with fp8 in it, the tensors that are not plainly of its commonest type: `SCALED`, or a type."""
+    if not has_fp8(weights):
+        return {}
+    usual, forms = commonest_dtype(weights.values()), {}
+    for name, tensor in weights.items():
+        if tensor.scaled and is_fp8(tensor.stored_dtype):
+            forms[name] = SCALED
+        elif tensor.dtype != usual:
+            forms[name] = str(tensor.dtype).removeprefix("torch.")
+    return forms
+
+
+def has_fp8(weights: Weights) -> bool:
+    return any(map(_is_fp8, weights.values()))
+
+
+def _is_fp8(tensor: LazyTensor | None) -> bool:
+    return tensor is not None and is_fp8(tensor.stored_dtype)
+
+
+def _scaled(place: object, weight: LazyTensor, name: str, scale: LazyTensor) -> LazyTensor:
+    rows = weight.shape[0]
+    if scale.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
+        raise _quantised(place, "to MXFP8 or another type with a scale for each block", name)
+    if any(size != 1 for size in scale.shape[1:]) or scale.shape[:1] not in ((), (1,), (rows,)):
+        raise _quantised(place, "to fp8 with a scale for each block", name)
+    return Scaled(weight, scale.derived((rows,), torch.float32, "by row", partial(_by_row, rows))).as_tensor()
+
+
+def _by_row(rows: int, scale: Tensor) -> Tensor:
+    return scale.float().reshape(-1).expand(rows).contiguous()
+
+
+def _check_descriptions(place: object, tensors: Weights, metadata: Mapping[str, str]) -> None:
+    """ComfyUI describes each quantised layer in JSON: in a tensor beside it, or in the file's metadata."""
+    try:
+        layers = dict(json.loads(metadata.get("_quantization_metadata", "{}")).get("layers", {}))
+        for name, tensor in tensors.items():
+            if name.endswith(".comfy_quant"):
+                text = bytes(tensor.read().to(torch.uint8).flatten().tolist())
+                layers[name.removesuffix(".comfy_quant")] = json.loads(text)
+        formats = {layer: _format(description) for layer, description in layers.items()}
+    except (ValueError, TypeError, AttributeError):
+        raise BadInput(f"{place} is quantised, and its comfy_quant description is damaged.", UNQUANTISED) from None
+    for layer, name in formats.items():
+        if name not in _PLAIN_FP8_FORMATS:
+            raise _quantised(place, f"to ComfyUI's {name}", layer)
+        if _is_fp8(tensors.get(f"{layer}.weight")) and not any(layer + ending in tensors for ending in _SCALES):
+            raise BadInput(f"{place} says that {layer} is scaled fp8, and lacks its scale.", UNQUANTISED)
+
+
+def _format(description: Any) -> str:
+    if isinstance(description, str):
+        return description
+    name = str(description.get("format", "unnamed format"))
+    if description.get("convrot") or (description.get("params") or {}).get("convrot"):
+        return f"{name} with ConvRot"
+    return name
+
+
+def _method(settings: Any) -> str:
+    if isinstance(settings, dict):
+        if method := settings.get("quant_method"):
+            return str(method)
+        if any("load_in_" in key for key in settings):
+            return "bitsandbytes"
+    return "a method that is not named"
+
+
+def _quantised(place: object, how: str, example: str) -> BadInput:
+    return BadInput(f"{place} is quantised {how}, as in {example}.", UNQUANTISED)

@@ -1,0 +1,129 @@
+"""Trained weights as flat tensors. A LoRA's hundreds of small ones share a few, and so a few kernel launches."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from trainer.devices.transport import Transport
+from trainer.memory.sharding import is_sharded, local, shaped_like
+from trainer.weights import LazyTensor
+
+STATE_BLOCK = 256
+"""8-bit state has a scale per this many values. Members start on such a boundary, so packing changes no result."""
+SMALLEST_8BIT = 4096
+"""As in bitsandbytes, smaller tensors keep 32-bit state."""
+
+
+@dataclass(eq=False)
+class FlatParameter:
+    members: dict[str, tuple[nn.Parameter, int]]
+    """Each parameter, and where it starts."""
+    is_text: bool
+    rate_ratio: float
+    """Its rate, as a multiple of its network's."""
+    packed: tuple[Tensor, Tensor] | None = None
+    """Values and gradients, of which the members' are views. Otherwise there is one member."""
+    state: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.members))
+
+    @property
+    def first(self) -> nn.Parameter:
+        return self.members[self.name][0]
+
+    @property
+    def values(self) -> Tensor:
+        return self.packed[0] if self.packed else local(self.first).view(-1)
+
+    @property
+    def gradient(self) -> Tensor | None:
+        if self.packed:
+            return self.packed[1]
+        return None if self.first.grad is None else local(self.first.grad).view(-1)
+
+    @property
+    def is_small(self) -> bool:
+        return self.first.numel() < SMALLEST_8BIT
+
+    @property
+    def is_sharded(self) -> bool:
+        return is_sharded(self.first)
+
+    def clear_gradient(self) -> None:
+        if self.packed:
+            self.packed[1].zero_()
+        else:
+            self.first.grad = None
+
+    def named_state(self) -> Iterator[tuple[str, Tensor]]:
+        """Views by parameter, so that a checkpoint does not depend on the packing."""
+        for name, key, span, parameter in self._state_spans():
+            values = self.state[key][span]
+            yield name, values if parameter is None else shaped_like(values, parameter)
+
+    def host_copy(self, transport: Transport) -> dict[str, LazyTensor]:
+        """The members and their `named_state`, from one copy of each flat tensor. Not for sharded weights."""
+        values = transport.to_host(self.values)
+        state = {key: transport.to_host(tensor) for key, tensor in self.state.items()}
+        copies = {
+            name: _lazy_view(values, slice(start, start + parameter.numel()), parameter)
+            for name, (parameter, start) in self.members.items()
+        }
+        return copies | {name: _lazy_view(state[key], span, shaped) for name, key, span, shaped in self._state_spans()}
+
+    def _state_spans(self) -> Iterator[tuple[str, str, slice, nn.Parameter | None]]:
+        """Each piece's name, key and place, and the parameter whose shape it has, if any."""
+        for name, (parameter, start) in self.members.items():
+            stop = start + (local(parameter) if self.is_sharded else parameter).numel()
+            for key in self.state:
+                if key.endswith("_scales"):
+                    yield f"{name}/{key}", key, slice(start // STATE_BLOCK, blocks_in(stop)), None
+                else:
+                    yield f"{name}/{key}", key, slice(start, stop), parameter
+
+
+def _lazy_view(flat: Tensor, span: slice, shaped: nn.Parameter | None) -> LazyTensor:
+    shape = (span.stop - span.start,) if shaped is None else tuple(shaped.shape)
+    return LazyTensor(shape, flat.dtype, lambda: flat[span].view(shape))
+
+
+def blocks_in(count: int) -> int:
+    return -(-count // STATE_BLOCK)
+
+
+def flatten_parameters(
+    parameters: Mapping[str, nn.Parameter],
+    text: Collection[str],
+    ratios: Mapping[str, float],
+    pack: bool,
+    transport: Transport,
+) -> list[FlatParameter]:
+    """`text` names those of the text encoders, which have a rate of their own. `ratios` multiply some rates."""
+    if not pack:
+        return [
+            FlatParameter({name: (parameter, 0)}, name in text, ratios.get(name, 1.0))
+            for name, parameter in parameters.items()
+        ]
+    groups: dict[tuple[bool, float, bool], dict[str, nn.Parameter]] = {}
+    for name, parameter in parameters.items():
+        kind = name in text, ratios.get(name, 1.0), parameter.numel() < SMALLEST_8BIT
+        groups.setdefault(kind, {})[name] = parameter
+    return [_pack(group, is_text, ratio, transport) for (is_text, ratio, _), group in groups.items()]
+
+
+def _pack(parameters: Mapping[str, nn.Parameter], is_text: bool, ratio: float, transport: Transport) -> FlatParameter:
+    members, size = {}, 0
+    for name, parameter in parameters.items():
+        members[name] = parameter, size
+        size += blocks_in(parameter.numel()) * STATE_BLOCK
+    values = transport.empty([size], torch.float32).zero_()
+    for parameter, start in members.values():
+        parameter.data = values.as_strided(parameter.shape, parameter.stride(), start).copy_(parameter.data)
+    gradients = torch.zeros_like(values)
+    for parameter, start in members.values():
+        parameter.grad = gradients.as_strided(parameter.shape, parameter.stride(), start)
+    return FlatParameter(members, is_text, ratio, (values, gradients))

@@ -1,0 +1,212 @@
+"""Choosing every `auto` key: the fastest exact plan, a lossy one only if none fits, and a full trace to confirm it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from trainer.memory.settings import Settings
+from trainer.preflight.planning import tuned_path
+from trainer.preflight.planning.allowances import Need
+from trainer.preflight.planning.disk import disk_needs
+from trainer.preflight.planning.options import options_for, pinned
+from trainer.preflight.planning.plan import PHASES, Plan
+from trainer.preflight.planning.search import Candidate, Search
+from trainer.preflight.planning.target import Target
+from trainer.preflight.planning.timing import seconds
+from trainer.preflight.trace.block_sizes import BlockSizes
+from trainer.preflight.trace.traces import Traces
+from trainer.preflight.trace.usage import Cost, Usage
+from trainer.preflight.workload import Workload
+
+_CONFIRMATIONS = 4
+
+
+def make_plan(work: Workload, target: Target, confirm_misfit: bool = True) -> Plan:
+    """If nothing fits, the plan that comes nearest. Without `confirm_misfit`, that one's figures are estimates."""
+    return _Planner(work, target).plan(confirm_misfit)
+
+
+def untraced_plan(work: Workload, target: Target) -> Plan:
+    """The recipe's own keys and the first choice for the rest, for a model so small that anything fits."""
+    settings = options_for(work, target).first
+    if settings.precompute_modulation:
+        block_sizes = Traces(work, target.card.backend).block_sizes(settings)
+        settings = settings.but(precompute_modulation=block_sizes.can_precompute)
+    return Plan(work, target, settings)
+
+
+def class_image_settings(settings: Settings, blocks: int) -> Settings:
+    """Each process draws its own class images, so a base that has to be sharded is streamed for them."""
+    if not settings.shard:
+        return settings
+    source = "disk" if settings.quantize == "none" else "ram"
+    return settings.but(shard=False, streamed_blocks=blocks, stream_from=source)
+
+
+class _Planner:
+    def __init__(self, work: Workload, target: Target) -> None:
+        self._work, self._target, self._options = work, target, options_for(work, target)
+        self._traces = Traces(work, target.card.backend)
+        self._search = Search(self._traces, self._options, target)
+        self._drop_caches_that_overfill_the_disk()
+
+    def plan(self, confirm_misfit: bool) -> Plan:
+        nearest: list[Candidate] = []
+        tiers = self._options.combinations(self._options.first, "master_weights", "quantize")
+        for numerics in tiers:
+            variants, target = self._variants(numerics), self._target
+            if numerics != tiers[-1] and min(map(self._search.floor, variants)) > target.budget:
+                continue
+            for _ in range(_CONFIRMATIONS):
+                candidate = self._best(variants, target)
+                if candidate.excess(self._target) > self._target.budget // 20:
+                    break
+                plan = self._confirmed(candidate)
+                if plan.fits:
+                    return plan
+                if candidate.excess(target):
+                    break
+                # The estimate was short. Ask again for a plan with that much more to spare.
+                device = max(need.device_bytes for need in plan.phases.values()) - candidate.device_bytes
+                host = max(need.host_bytes for need in plan.phases.values()) - candidate.host_bytes
+                target = replace(
+                    target, budget=self._target.budget - max(device, 0), ram=self._target.ram - max(host, 0)
+                )
+            nearest.append(candidate)
+        candidate = min(nearest, key=lambda each: each.excess(self._target))
+        if confirm_misfit:
+            return self._confirmed(candidate)
+        estimated = Need(Usage(max(candidate.device_bytes, self._target.budget + 1)), {}, candidate.host_bytes)
+        return Plan(self._work, self._target, candidate.settings, {"train": estimated})
+
+    def _best(self, variants: list[Settings], target: Target) -> Candidate:
+        """With room for compiled blocks, if the run repays them and that room costs less time than they save."""
+        plain = self._search.best(variants, target)
+        if "compile" in pinned(self._work) or plain.excess(target):
+            return plain
+        if not tuned_path.compiling_pays(self._work, plain.settings, self._sizes(plain.settings), plain.seconds):
+            return plain
+        compiled = self._search.best([plain.settings.but(compile=True)], target)
+        is_faster = tuned_path.COMPILED_SHARE_OF_TIME * compiled.seconds < plain.seconds
+        return compiled if is_faster and not compiled.excess(target) else plain
+
+    def _sizes(self, settings: Settings) -> BlockSizes:
+        return self._search.estimator(settings).probes.block_sizes
+
+    def _variants(self, numerics: Settings) -> list[Settings]:
+        """The choices that change what is loaded, each with its settings for the phases before training."""
+        variants = []
+        for settings in self._options.combinations(numerics, "shard", "step_in_backward", "compact_weights"):
+            text = self._options.combinations(settings, "stream_text_encoder", "text_batch")
+            for with_text in self._unless_live(text, settings.cache_text, self._text_usage):
+                vae = self._options.combinations(with_text, "vae_tiling", "vae_on_cpu", "encode_batch")
+                variants += self._unless_live(vae, settings.cache_latents, self._vae_usage)
+        return variants
+
+    def _unless_live(self, options: list[Settings], cached: bool, usage: Callable[[Settings], Usage]) -> list[Settings]:
+        """An encoder that stays loaded competes with the denoiser, so its leaner options stay in the search."""
+        first = self._first_that_fits(options, usage)
+        rest = [] if cached else options[options.index(first) + 1 :]
+        return [first, *(each for each in rest if each.vae_tiling == first.vae_tiling)]
+
+    def _first_that_fits(self, options: Sequence[Settings], usage: Callable[[Settings], Usage]) -> Settings:
+        fitting = (each for each in options[:-1] if self._search.need(usage(each), each).fits(self._target))
+        return next(fitting, options[-1])
+
+    def _text_usage(self, settings: Settings) -> Usage:
+        work = self._work
+        usage = self._traces.encode_text(settings, work.frozen_encoders) if settings.cache_text else Usage()
+        return usage.then(self._class_text(settings)) if work.missing_priors else usage
+
+    def _class_text(self, settings: Settings) -> Usage:
+        return self._traces.encode_text(settings, self._work.family.encoders, adapted=False)
+
+    def _vae_usage(self, settings: Settings) -> Usage:
+        usage = self._traces.encode_images(settings) if self._work.encodes_images(settings) else Usage()
+        if self._work.missing_priors:
+            return usage.then(self._traces.decode(settings, self._work.class_images, for_training=True))
+        return usage
+
+    def _class_denoising(self, settings: Settings) -> Usage:
+        blocks = len(self._traces.block_sizes(settings).blocks)
+        return self._traces.denoise(class_image_settings(settings, blocks), self._work.class_images, adapted=False)
+
+    def _with_best_sampling(self, candidate: Candidate) -> Settings:
+        def usage(settings: Settings) -> Usage:
+            added = self._search.sampling(settings) if self._work.sample_count else Usage()
+            sampled = replace(added, tensor_bytes=added.tensor_bytes + candidate.loaded_bytes)
+            return sampled.then(self._class_denoising(settings)) if self._work.missing_priors else sampled
+
+        return self._first_that_fits(
+            self._options.combinations(candidate.settings, "tile_samples", "sample_batch"), usage
+        )
+
+    def _confirmed(self, candidate: Candidate) -> Plan:
+        plan = self._traced(self._with_best_sampling(candidate), candidate.seconds)
+        if plan.shortfall and plan.shortfall.phase == "sample" and plan.settings != candidate.settings:
+            plan = self._traced(candidate.settings, candidate.seconds)
+        return self._with_the_rest_of_the_tuned_path(plan, candidate.seconds)
+
+    def _with_the_rest_of_the_tuned_path(self, plan: Plan, step_seconds: float) -> Plan:
+        """Nothing is given up for these parts. Graphs get the memory that is left over, or are left out."""
+        work, settings, pins = self._work, plan.settings, pinned(self._work)
+        if "channels_last" not in pins and tuned_path.channels_last_may_pay(work, settings, self._sizes(settings)):
+            settings = settings.but(channels_last=True)
+        cost = plan.phases["train"].usage.cost
+        if "cuda_graphs" not in pins and tuned_path.graphs_pay(work, self._target.card, settings, cost):
+            replayed = self._traced(settings.but(cuda_graphs=True), step_seconds)
+            if replayed.fits:
+                return replayed
+        return replace(plan, settings=settings)
+
+    def _traced(self, settings: Settings, step_seconds: float) -> Plan:
+        work, traces, card = self._work, self._traces, self._target.card
+        if not settings.streamed_blocks:
+            settings = settings.but(stream_from=self._options.values["stream_from"][0])
+        usages = traces.training(settings)
+        repeats = {"load": 1.0, "sample": work.sample_count / settings.sample_batch * work.samples.steps}
+        repeats["sample"] *= work.recipe.train.steps // work.recipe.samples.every + 1
+        if work.missing_priors:
+            decoding = traces.decode(settings, work.class_images, for_training=True)
+            usages["class_images"] = (
+                self._class_denoising(settings).then(_idle(decoding)).then(_idle(self._class_text(settings)))
+            )
+            repeats["class_images"] = (
+                work.missing_priors / settings.sample_batch * work.class_images.steps / work.processes
+            )
+        if settings.cache_text and work.frozen_encoders:
+            usages["encode_text"] = traces.encode_text(settings, work.frozen_encoders)
+            repeats["encode_text"] = work.captions / settings.text_batch / work.processes
+        if work.encodes_images(settings):
+            usages["encode_images"] = traces.encode_images(settings)
+            repeats["encode_images"] = work.pictures / settings.encode_batch / work.processes
+        phases = {name: self._search.need(usages[name], settings) for name in PHASES if name in usages}
+        phases["train"] = self._search.training_need(usages["train"], settings)
+        if settings.cuda_graphs:  # the graphs' pool keeps a pass's activations for good
+            pool = usages["train"].tensor_bytes + usages["train"].convolution_bytes - usages["load"].tensor_bytes
+            pool += phases["train"].allowances.get(tuned_path.COMPILED_BLOCKS, 0)
+            for name in phases.keys() & {"train", "sample", "save"}:
+                phases[name].allowances[tuned_path.GRAPH_POOL] = pool
+            step_seconds *= tuned_path.replayed_share_of_time(usages["train"].cost, card, settings.precision)
+        around = sum(
+            seconds(usage.cost, card, settings.precision) * repeats.get(name, 0) for name, usage in usages.items()
+        )
+        block_sizes, notes = traces.block_sizes(settings), list(self._options.notes)
+        if pinned(work).get("precompute_modulation") and not settings.precompute_modulation:
+            notes.append("memory.precompute_modulation is off: it needs modulation layers that training cannot change.")
+        total = around + step_seconds * work.recipe.train.steps
+        disk = disk_needs(work, settings, self._search.estimator(settings))
+        return Plan(work, self._target, settings, phases, len(block_sizes.blocks), step_seconds, total, disk, notes)
+
+    def _drop_caches_that_overfill_the_disk(self) -> None:
+        free, options = self._target.free_disk, self._options
+        for key, name in (("cache_text", "text cache"), ("cache_latents", "latent cache")):
+            if free is not None and key not in pinned(self._work) and options.values[key] == [True]:
+                needed = disk_needs(self._work, options.first, None)
+                if sum(needed.values()) > free and needed[name] > free / 2:
+                    options.values[key] = [False]
+                    options.notes.append(f"The {name} is off: the disk has no room for it.")
+
+
+def _idle(usage: Usage) -> Usage:
+    """For a stage that is brief beside the denoising steps by which its phase is timed."""
+    return replace(usage, cost=Cost())

@@ -1,0 +1,180 @@
+"""Finding the fastest training settings that the estimates say will fit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+
+from trainer.memory.settings import Settings
+from trainer.preflight.planning.allowances import Need, need_of
+from trainer.preflight.planning.estimate import Estimator, StepEstimate, state_per_byte
+from trainer.preflight.planning.options import Options, pinned
+from trainer.preflight.planning.target import Target
+from trainer.preflight.planning.timing import seconds
+from trainer.preflight.planning.tuned_path import COMPILED_BLOCKS, compiled_allowance
+from trainer.preflight.trace.probes import Probes
+from trainer.preflight.trace.traces import Traces
+from trainer.preflight.trace.usage import Cost, Usage
+
+_LOADED_BY = (
+    *("precision", "quantize", "master_weights", "compact_weights", "step_in_backward", "shard"),
+    *("cache_latents", "cache_text"),
+)
+_MODULATION_OVERHEAD = 1.001
+_STEP_IN_BACKWARD_OVERHEAD = 1.02
+
+
+@dataclass(frozen=True)
+class Candidate:
+    settings: Settings
+    seconds: float
+    device_bytes: int
+    host_bytes: int
+    loaded_bytes: int
+
+    def excess(self, target: Target) -> int:
+        return max(0, self.device_bytes - target.budget) + max(0, self.host_bytes - target.ram)
+
+
+class Search:
+    def __init__(self, traces: Traces, options: Options, target: Target) -> None:
+        self._traces, self._work, self._options, self._target = traces, traces.work, options, target
+        self._pins = pinned(traces.work)
+        self._estimators = cache(lambda settings: Estimator(traces.work, Probes(traces, settings)))
+
+    def estimator(self, settings: Settings) -> Estimator:
+        """Settings that load the same networks share one."""
+        keys = list(_LOADED_BY)
+        if not settings.cache_text:
+            keys.append("stream_text_encoder")
+        if not settings.cache_latents:
+            keys += ["vae_on_cpu", "vae_tiling"]
+        return self._estimators(Settings(**{key: getattr(settings, key) for key in keys}))
+
+    def best(self, variants: list[Settings], target: Target) -> Candidate:
+        """The fastest that fits `target`, or else the one that comes nearest."""
+        best = None
+        # What cannot even be loaded needs no probes, unless it is the nearest miss.
+        floors = {variant: self.floor(variant) for variant in variants}
+        for variant in [each for each in variants if floors[each] <= max(target.budget, min(floors.values()))]:
+            for candidate in self._candidates(variant, target):
+                if best is None or (candidate.excess(target), candidate.seconds) < (best.excess(target), best.seconds):
+                    best = candidate
+                if not best.excess(target) and self._gives_up_nothing(best.settings):
+                    return best
+        assert best
+        return best
+
+    def floor(self, variant: Settings) -> int:
+        """Bytes that a step needs whatever else is chosen: the trained weights, their state and their gradients."""
+        if self._work.recipe.method != "full":
+            return 0
+        trained = sum(self._traces.block_sizes(variant).trained.values())
+        copies = state_per_byte(self._work, variant) + (not variant.step_in_backward)
+        return int(trained * copies / (self._work.processes if variant.shard else 1))
+
+    def need(self, usage: Usage, settings: Settings) -> Need:
+        return need_of(usage, self._target, settings, self._work.processes)
+
+    def training_need(self, usage: Usage, settings: Settings) -> Need:
+        autocasts = self._work.recipe.method == "full" and settings.master_weights != settings.precision
+        need = need_of(usage, self._target, settings, self._work.processes, autocasts)
+        if settings.compile:
+            need.allowances[COMPILED_BLOCKS] = compiled_allowance(usage, self._target.card.backend)
+        return need
+
+    def sampling(self, settings: Settings) -> Usage:
+        """What sampling adds to the loaded trainee."""
+        denoising = self.estimator(settings).probes.sample(settings.sample_batch)
+        return denoising.then(self._traces.decode(settings, self._work.samples, for_training=False))
+
+    def _gives_up_nothing(self, settings: Settings) -> bool:
+        """Then nothing later in the search can be faster, and its probes are saved."""
+        keys = ("checkpointing", "streamed_blocks", "micro_batch", "precompute_modulation", "offload_activations")
+        is_first = all(getattr(settings, key) == self._options.values[key][0] for key in keys)
+        return is_first and not settings.checkpointing and not settings.streamed_blocks
+
+    def _candidates(self, variant: Settings, target: Target) -> Iterator[Candidate]:
+        estimator, options = self.estimator(variant), self._options
+        block_sizes = estimator.probes.block_sizes
+        everything = range(len(block_sizes.blocks) + 1)
+        counts = options.values["checkpointing"] if "checkpointing" in self._pins else everything
+        can_stream = (
+            self._work.recipe.method == "lora"
+            and not (variant.shard or variant.cuda_graphs)
+            and "streamed_blocks" not in self._pins
+        )
+        streamed_counts = everything if can_stream else options.values["streamed_blocks"]
+        leanest = variant.but(
+            sample_batch=options.values["sample_batch"][-1], tile_samples=options.values["tile_samples"][-1]
+        )
+        sampling = self.sampling(leanest) if self._work.sample_count else Usage()
+        precomputing = options.values["precompute_modulation"] if block_sizes.can_precompute else [False]
+        sources = [s for s in options.values["stream_from"] if s == "ram" or variant.quantize == "none"] or ["ram"]
+        for count in counts:
+            ways = options.combinations(
+                leanest.but(checkpointing=count), "micro_batch", "keep_attention", "offload_activations"
+            )
+            for settings in ways:
+                if self._is_pointless(settings):
+                    continue
+                step = estimator.step(settings)
+                for precompute in precomputing:
+                    for source in sources:
+                        placed = settings.but(precompute_modulation=precompute, stream_from=source)
+                        yield self._least_streaming(placed, streamed_counts, estimator, step, sampling, target)
+
+    def _is_pointless(self, settings: Settings) -> bool:
+        extras = [
+            key for key in ("keep_attention", "offload_activations") if getattr(settings, key) and key not in self._pins
+        ]
+        if settings.step_in_backward and settings.micro_batch < self._work.rows:
+            return True
+        # Keeping attention's output spends what offloading the input frees.
+        return len(extras) > (1 if settings.checkpointing else 0)
+
+    def _least_streaming(
+        self,
+        settings: Settings,
+        counts: range | list[int],
+        estimator: Estimator,
+        step: StepEstimate,
+        sampling: Usage,
+        target: Target,
+    ) -> Candidate:
+        saving = estimator.trained_bytes * (estimator.state_per_byte + 1) if self._work.recipe.method == "lora" else 0
+        activations = {"activations": max(step.peak - step.gradient_bytes, 0)}
+
+        def needs(count: int) -> tuple[int, int]:
+            loaded, streamed = estimator.loaded(count, settings.precompute_modulation)
+            host = int(step.host_bytes + saving + (streamed if settings.stream_from == "ram" else 0))
+            training = Usage(loaded + step.peak, activations, step.convolution_bytes, host)
+            sampled = Usage(loaded + sampling.tensor_bytes, {}, sampling.convolution_bytes, host)
+            both = self.training_need(training, settings), self.need(sampled, settings)
+            return max(need.device_bytes for need in both), max(need.host_bytes for need in both)
+
+        def suffices(count: int) -> bool:
+            device, host = needs(count)
+            # On a CPU the device's tensors are in RAM too, so reading blocks from disk relieves both.
+            relieves_host = target.card.backend.shares_host_memory and settings.stream_from == "disk"
+            return device <= target.budget and (host <= target.ram or not relieves_host)
+
+        low, high = 0, 0 if suffices(counts[0]) else len(counts) - 1
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if suffices(counts[middle]) else (middle + 1, high)
+        count = counts[low]
+        settings = replace(settings, streamed_blocks=count)
+        loaded, streamed = estimator.loaded(count, settings.precompute_modulation)
+        return Candidate(settings, self._seconds(settings, estimator, step, streamed), *needs(count), loaded)
+
+    def _seconds(self, settings: Settings, estimator: Estimator, step: StepEstimate, streamed: int) -> float:
+        work, passes = self._work, self._work.passes(settings.micro_batch)
+        exchanged = 2 * estimator.trained_bytes if work.processes > 1 else 0
+        if settings.shard:
+            exchanged += 2 * passes * (sum(estimator.probes.block_sizes.frozen.values()) + estimator.trained_bytes)
+        total = step.cost + Cost(bytes_copied=exchanged)
+        plain = seconds(
+            total, self._target.card, settings.precision, 2 * passes * streamed, settings.stream_from == "disk"
+        )
+        plain *= _MODULATION_OVERHEAD if settings.precompute_modulation else 1
+        return plain * (_STEP_IN_BACKWARD_OVERHEAD if settings.step_in_backward else 1)

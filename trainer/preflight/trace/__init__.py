@@ -1,0 +1,1 @@
+"""Running the engine on fake tensors, and counting what it holds and does."""

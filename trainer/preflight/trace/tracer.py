@@ -1,0 +1,185 @@
+"""Runs code on fake tensors, and counts the bytes alive in each place and the work done."""
+
+import gc
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trainer.devices.backend import Backend
+from trainer.devices.cpu.backend import HOST_BACKEND
+from trainer.devices.transport import Transport
+from trainer.preflight.trace import operator_cache, operators
+from trainer.preflight.trace.usage import Cost, Usage
+
+DEVICE, HOST, FILE = "device", "host", "file"
+
+
+@dataclass
+class _Allocation:
+    nbytes: int
+    place: str | None
+    """None for what a factory made without going through a transport. It counts as on the device."""
+    part: str = "activations"
+    reference: Any = None
+
+
+class Tracer(TorchDispatchMode):
+    """Fake tensors all claim to be on the CPU. Their place follows from their transport, or their inputs."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self.backend = backend
+        self.live: Counter[str] = Counter()
+        self.misplaced: list[str] = []
+        """Operators that were given tensors from different places, which a GPU would refuse."""
+        self.value_reads = 0
+        """Values that the code asked for. Each is told 1, which decides no size."""
+        self.labels_loaded = False
+        """Whether to take what is copied from a weight file for weights, without being told."""
+        self._recent_peak = 0
+        self._allocations: dict[int, _Allocation] = {}
+        self._parts: Counter[str] = Counter()
+        self._forced_place: str | None = None
+        self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.begin()
+
+    @contextmanager
+    def tracing(self) -> Iterator["TracedTransport"]:
+        # The collector would free cycles at arbitrary moments.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            with self.backend.stand_ins(), self._fake_mode, self:
+                yield TracedTransport(self, DEVICE)
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def begin(self) -> None:
+        """Starts a phase, from what is alive now."""
+        self._peaks, self._peak_parts = self.live.copy(), self._parts.copy()
+        self._peak_with_workspace = self.live[DEVICE]
+        self._flops = self._bytes_moved = self._operators = self._bytes_copied = 0
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(self._flops, self._bytes_moved, self._operators, self._bytes_copied)
+
+    def usage(self) -> Usage:
+        peak = self._peaks[DEVICE]
+        parts = {part: nbytes for part, nbytes in self._peak_parts.items() if nbytes}
+        others = {place: nbytes for place, nbytes in self._peaks.items() if place not in (DEVICE, HOST, FILE)}
+        return Usage(peak, parts, max(0, self._peak_with_workspace - peak), self._peaks[HOST], self.cost, others)
+
+    def take_recent_peak(self) -> int:
+        """The device's peak since the last call."""
+        peak, self._recent_peak = max(self._recent_peak, self.live[DEVICE]), self.live[DEVICE]
+        return peak
+
+    def label(self, tensors: Iterable[Tensor], part: str, share: float = 1.0) -> None:
+        """Says what tensors are. With `share`, only that part of each is on this card."""
+        for tensor in tensors:
+            allocation = self._allocations.get(tensor.untyped_storage()._cdata)
+            if allocation and allocation.part == "activations":
+                self._count(allocation, -1)
+                allocation.part, allocation.nbytes = part, int(allocation.nbytes * share)
+                self._count(allocation, +1)
+
+    @contextmanager
+    def placing(self, place: str) -> Iterator[None]:
+        before, self._forced_place = self._forced_place, place
+        try:
+            yield
+        finally:
+            self._forced_place = before
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if func is operators.DEVICE_OF:
+            return args[0].fake_device if hasattr(args[0], "fake_device") else func(*args)
+        if func is operators.READ_VALUE:
+            self.value_reads += 1
+            return 1.0
+        inputs = operators.tensors_in((*args, *kwargs.values()))
+        if operators.is_on_skeleton(inputs, kwargs):
+            return operators.run_for_real(func, args, kwargs)
+        result = operator_cache.run(func, args, kwargs, self._fake_mode)
+        known = [self._allocations.get(tensor.untyped_storage()._cdata) for tensor in inputs if tensor.dim()]
+        places = {HOST if each.place == FILE else each.place for each in known if each and each.place}
+        place = self._forced_place or next(iter(places), None)
+        outputs = operators.tensors_in((result,))
+        fresh = [self._track(tensor, place) for tensor in outputs]
+        if len(places) > 1 and func is operators.COPY:
+            self._bytes_copied += args[0].nbytes
+            if known[-1] and known[-1].place == FILE and self.labels_loaded:
+                self.label(inputs[:1], "weights")
+        elif len(places) > 1:
+            self.misplaced.append(str(func))
+        elif any(fresh) or func._schema.is_mutable:
+            self._account(func, args, kwargs, result, inputs + outputs, place or DEVICE)
+        return result
+
+    def _account(self, func: Any, args: tuple, kwargs: dict, result: Any, touched: list[Tensor], place: str) -> None:
+        if not operators.only_allocates(func):
+            self._operators += 1
+            self._flops += operators.flops(func, args, kwargs, result)
+            self._bytes_moved += sum(tensor.nbytes for tensor in touched)
+        scratch = (HOST_BACKEND if place == HOST else self.backend).scratch_bytes(func, args, result)
+        if place == DEVICE:
+            workspace = self.backend.workspace_bytes(func, args, result)
+            self._peak_with_workspace = max(self._peak_with_workspace, self.live[DEVICE] + scratch + workspace)
+            self._recent_peak = max(self._recent_peak, self.live[DEVICE] + scratch)
+        if self.live[place] + scratch > self._peaks[place]:
+            self._peaks[place] = self.live[place] + scratch
+            if place == DEVICE:
+                self._peak_parts = self._parts + Counter(activations=scratch)
+
+    def _track(self, tensor: Tensor, place: str | None) -> bool:
+        storage = tensor.untyped_storage()
+        key = storage._cdata
+        if key in self._allocations:
+            return False
+        allocation = self._allocations[key] = _Allocation(storage.nbytes(), place)
+        allocation.reference = weakref.ref(storage, lambda _: self._count(self._allocations.pop(key), -1))
+        self._count(allocation, +1)
+        return True
+
+    def _count(self, allocation: _Allocation, sign: int) -> None:
+        place = allocation.place or DEVICE
+        self.live[place] += sign * allocation.nbytes
+        if place == DEVICE:
+            self._parts[allocation.part] += sign * allocation.nbytes
+
+
+class TracedTransport(Transport):
+    def __init__(self, tracer: Tracer, place: str) -> None:
+        self.tracer, self.place = tracer, place
+        self.chunk_values = tracer.backend.chunk_values
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        with self.tracer.placing(self.place):
+            return torch.empty(shape, dtype=dtype)
+
+    def host_empty(self, shape: Sequence[int], dtype: torch.dtype, pinned: bool = False) -> Tensor:
+        with self.tracer.placing(HOST):
+            return torch.empty(shape, dtype=dtype)
+
+    def host_working(self, nbytes: int) -> Tensor:
+        with self.tracer.placing(self.place if self.tracer.backend.shares_host_memory else HOST):
+            return torch.empty(nbytes, dtype=torch.uint8)
+
+    def mapped(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A tensor of a weight file, whose pages the system can drop."""
+        with self.tracer.placing(FILE):
+            return torch.empty(shape, dtype=dtype)
+
+    def on_host(self) -> Transport:
+        return TracedTransport(self.tracer, HOST)

@@ -1,0 +1,117 @@
+"""A prompt that may end in kohya's options, such as `a cat --w 832 --d 7`."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trainer.errors import BadInput
+
+_OPTION = re.compile(r"\s--([A-Za-z]+)(?=\s|$)")
+_KEYS = {
+    "w": "width",
+    "h": "height",
+    "d": "seed",
+    "s": "sample_steps",
+    "l": "scale",
+    "g": "guidance_scale",
+    "n": "negative_prompt",
+    "ss": "sample_sampler",
+}
+_KNOWN_OPTION = re.compile(rf"(?<=\s)--({'|'.join(_KEYS)})(?=\s|$)", re.IGNORECASE)
+_ESCAPED_OPTION = re.compile(rf"(?<=\s)\\(\\*--({'|'.join(_KEYS)}))(?=\s|$)", re.IGNORECASE)
+_LIKE_AN_OPTION = re.compile(rf"(?<=\s)(\\*--({'|'.join(_KEYS)}))(?=\s|$)", re.IGNORECASE)
+_OTHER_SAMPLER_NAMES = {
+    "k_euler": "euler",
+    "k_euler_a": "euler_a",
+    "euler_ancestral": "euler_a",
+    "dpmsolver++": "dpmpp_2m",
+    "uni_pc": "unipc",
+}
+_WHOLE_NUMBERS = {"width": (1, 16_384), "height": (1, 16_384), "seed": (-1, 2**62), "sample_steps": (1, 999)}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What it leaves at None is taken from the command line or the recipe."""
+
+    text: str
+    width: int | None = None
+    height: int | None = None
+    seed: int | None = None
+    steps: int | None = None
+    cfg_scale: float | None = None
+    distilled_guidance: float | None = None
+    negative_prompt: str | None = None
+    sampler: str | None = None
+
+
+def recipe_prompt(line: str) -> Prompt:
+    """Its text runs up to the first option that is known. A backslash before one makes that a word."""
+    prompt = Prompt(line)
+    if first := _KNOWN_OPTION.search(line):
+        values = split_options(line[first.start() :]) | {"prompt": line[: first.start()].strip()}
+        prompt = prompt_from(values, f"The sample prompt {line!r}")
+    return replace(prompt, text=_ESCAPED_OPTION.sub(r"\1", prompt.text))
+
+
+def without_options(text: str) -> str:
+    """The line that `recipe_prompt` reads as just this text."""
+    return _LIKE_AN_OPTION.sub(r"\\\1", text)
+
+
+def sampler_named(name: str) -> str:
+    """Ours for one of kohya's or ComfyUI's names. Any other is only tidied."""
+    name = name.strip().lower().removesuffix(",").replace(" ", "_")
+    return _OTHER_SAMPLER_NAMES.get(name, name)
+
+
+def unused_keys(values: dict[str, Any]) -> set[str]:
+    return values.keys() - {"prompt", *_KEYS.values()}
+
+
+def split_options(line: str) -> dict[str, str]:
+    text, *rest = _OPTION.split(f" {line}")
+    values = {"prompt": text.strip()}
+    for option, value in zip(rest[::2], rest[1::2], strict=True):
+        values[_KEYS.get(option.lower(), f"--{option}")] = value.strip()
+    return values
+
+
+def prompt_from(values: dict[str, Any], place: str) -> Prompt:
+    text, negative = values.get("prompt"), values.get("negative_prompt")
+    if not isinstance(text, str) or not text.strip() or not isinstance(negative, str | None):
+        raise BadInput(f"{place} has no prompt, or one that is not text.", "Put the prompt first, then its options.")
+    width, height, seed, steps = (_whole_number(values, key, place) for key in _WHOLE_NUMBERS)
+    if seed == -1:  # image tools' word for no seed in particular
+        seed = None
+    scales = _scale(values, "scale", place), _scale(values, "guidance_scale", place)
+    sampler = sampler_named(str(values.get("sample_sampler") or "")) or None
+    return Prompt(text, width, height, seed, steps, *scales, negative, sampler)
+
+
+def _whole_number(values: dict[str, Any], key: str, place: str) -> int | None:
+    if values.get(key) is None:
+        return None
+    least, most = _WHOLE_NUMBERS[key]
+    # People end an option with a comma, as they do a tag.
+    match = re.fullmatch(r"(-?[0-9]{1,19}),?", str(values[key]))
+    if not match or not least <= int(match[1]) <= most:
+        raise _bad_value(values, key, place, f"a whole number from {max(least, 0)} to {most}")
+    return int(match[1])
+
+
+def _scale(values: dict[str, Any], key: str, place: str) -> float | None:
+    if values.get(key) is None:
+        return None
+    try:
+        if 0 <= (scale := float(str(values[key]).removesuffix(","))) < math.inf:
+            return scale
+    except ValueError:
+        pass
+    raise _bad_value(values, key, place, "a number such as 3.5")
+
+
+def _bad_value(values: dict[str, Any], key: str, place: str, wanted: str) -> BadInput:
+    option = next(option for option, name in _KEYS.items() if name == key)
+    return BadInput(f"{place} gives --{option} ({key}) as {values[key]!r}.", f"Make it {wanted}.")

@@ -1,0 +1,1 @@
+"""Drawing pictures: samples, class images and the `sample` command."""

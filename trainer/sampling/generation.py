@@ -1,0 +1,117 @@
+"""Drawing pictures in three stages, with only one stage's models in memory at a time."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from trainer.adapters.adapter import Adapter, adapter_fingerprint
+from trainer.caching.tensor_cache import TensorCache
+from trainer.caching.texts import Texts
+from trainer.devices.process_group import ProcessGroup
+from trainer.devices.transport import Transport
+from trainer.engine.networks import Networks, load_for_sampling
+from trainer.engine.sampling import Sampling
+from trainer.engine.vae import Vae
+from trainer.events import progress
+from trainer.families.parts.text_encoder import TextOptions
+from trainer.memory.settings import Settings
+from trainer.models.identity import model_identity
+from trainer.models.model import Model
+from trainer.sampling.pictures import Picture, denoised, save_decoded
+from trainer.seeds import digest
+
+
+@dataclass(frozen=True)
+class Generation:
+    model: Model
+    sampling: Sampling
+    options: TextOptions
+    settings: Settings
+    transport: Transport
+    cache_folder: Path
+    adapter: Adapter = field(default_factory=dict)
+    for_training: bool = False
+    block_places: Mapping[str, Transport | None] | None = None
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """Stored in each picture, beside its prompt, seed and sampling."""
+    references: Sequence[Tensor] = ()
+    """The latents of the pictures that are edited."""
+
+    def draw(self, title: str, pictures: Sequence[Picture], group: ProcessGroup) -> None:
+        """Latents wait on disk between the stages, so a stopped job loses at most one batch."""
+        self.encode(pictures, group)
+        group.together(lambda: self._denoise_and_decode(title, group.share(pictures), group))
+        group.device.release()
+
+    def encode(self, pictures: Sequence[Picture], group: ProcessGroup) -> None:
+        family = self.model.family
+        negatives = [(picture.sampling or self.sampling).encoded_negative(family) for picture in pictures]
+        prompts = [picture.prompt for picture in pictures] + [text for text in negatives if text is not None]
+        self._texts.encode(family.encoders, prompts, self.transport, group, verify=True)
+
+    def undenoised(self, pictures: Sequence[Picture]) -> list[Picture]:
+        keys = {self._key(picture): picture for picture in pictures}
+        self._waiting.remove_damaged(keys)
+        missing = set(self._waiting.missing(keys))
+        return [picture for key, picture in keys.items() if key in missing]
+
+    def load_denoiser(self) -> Networks:
+        return load_for_sampling(self.model, self.adapter, self.settings, self.transport, self.block_places)
+
+    def denoise(self, title: str, networks: Networks, pictures: Sequence[Picture]) -> None:
+        """`networks` must hold this adapter."""
+        missing, batch = self.undenoised(pictures), self.settings.sample_batch
+        for picture, latent in denoised(title, networks, self._texts, missing, self.sampling, batch, self.references):
+            self._waiting.write(self._key(picture), {"latent": latent})
+
+    def load_decoder(self) -> Vae:
+        if self.for_training:
+            return Vae.for_training(self.model, "decoder", self.settings, self.transport)
+        return Vae.for_samples(self.model, self.settings, self.transport)
+
+    def decode(self, vae: Vae, pictures: Sequence[Picture]) -> None:
+        with progress("Decoding", len(pictures)) as advance:
+            for picture in pictures:
+                key, facts = self._key(picture), {**picture.facts(self.sampling), **self.facts}
+                save_decoded(vae, self._waiting.read(key)["latent"], picture.path, facts)
+                self._waiting.remove(key)
+                advance()
+
+    @cached_property
+    def identity(self) -> str:
+        """Of all that decides a picture, but for its prompt, seed and sampling."""
+        scheduler = self.model.family.configs.get("scheduler", {})
+        return digest(
+            model_identity(self.model),
+            self.model.family.configs["model_index"].get("scheduler"),
+            {key: value for key, value in scheduler.items() if not key.startswith("_")},
+            self.model.family.zeros_for_no_negative_prompt,
+            adapter_fingerprint(self.adapter),
+            self.options,
+            self.settings.precision,
+            self.settings.quantize,
+            self.settings.vae_tiling if self.for_training else self.settings.tile_samples,
+        )
+
+    @cached_property
+    def _texts(self) -> Texts:
+        return Texts(self.model, self.options, self.settings, self.cache_folder, self.adapter)
+
+    @cached_property
+    def _waiting(self) -> TensorCache:
+        return TensorCache(self.cache_folder, "undecoded")
+
+    def _key(self, picture: Picture) -> str:
+        return digest(self.identity, picture.path.name, picture.facts(self.sampling))
+
+    def _denoise_and_decode(self, title: str, pictures: list[Picture], group: ProcessGroup) -> None:
+        if not pictures:
+            return
+        if self.undenoised(pictures):
+            self.denoise(title, self.load_denoiser(), pictures)
+        group.device.release()
+        self.decode(self.load_decoder(), pictures)
