@@ -10,6 +10,7 @@ from torch import nn
 from trainer.errors import BadInput
 from trainer.recipe.schema import Lora
 
+Endings = tuple[str, ...]
 _RANGE = re.compile(r"(.+\.)(\d{1,3})-(\d{1,3})")
 
 
@@ -24,8 +25,14 @@ class OnLayers(Lora):
         return cls.model_construct(**keys)
 
 
+def presets(attention: Endings, feed_forward: Endings, all_linear: Endings, **others: Endings) -> dict[str, Endings]:
+    """A family's presets of `lora.targets`. The default is attention and feed-forward layers, if not in `others`."""
+    both = attention + feed_forward
+    return {"default": both, "attention": attention, "attention_mlp": both, "all_linear": all_linear, **others}
+
+
 def denoiser_targets(
-    denoiser: nn.Module, lora: Lora, presets: Mapping[str, Sequence[str]], convolutional: Sequence[str] = ()
+    denoiser: nn.Module, lora: Lora, by_preset: Mapping[str, Sequence[str]], convolutional: Sequence[str] = ()
 ) -> list[str]:
     """The layers' names. A target or block of the user's that matches nothing is refused.
 
@@ -34,7 +41,7 @@ def denoiser_targets(
     if isinstance(lora, OnLayers):
         return list(lora.layers)
     layers = _adaptable(denoiser)
-    patterns = presets[lora.targets] if isinstance(lora.targets, str) else lora.targets
+    patterns = by_preset[lora.targets] if isinstance(lora.targets, str) else lora.targets
     for pattern in patterns:
         if not isinstance(lora.targets, str) and not _matching(layers, [pattern]):
             raise BadInput(

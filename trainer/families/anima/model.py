@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from trainer.adapters.targets import presets
 from trainer.families.anima.configs import ARCHITECTURES, BASE, HUB_IDS, PATCH
 from trainer.families.anima.encoder import CONDITIONER, AnimaEncoder
 from trainer.families.anima.files import AnimaFiles
@@ -37,13 +38,9 @@ class Anima(FlowFamily):
     denoiser_part = _Cosmos("transformer", "CosmosTransformer3DModel")
     autoencoder = QwenImageAutoencoder()
     encoders = (AnimaEncoder(),)
-    lora_presets: ClassVar = {
-        "default": _ATTENTION + _FEED_FORWARD,
-        "attention": _ATTENTION,
-        "attention_mlp": _ATTENTION + _FEED_FORWARD,
-        "all_linear": _ATTENTION + _FEED_FORWARD + _MODULATION,
-        "kohya": _ATTENTION + _FEED_FORWARD,
-    }
+    lora_presets = presets(
+        _ATTENTION, _FEED_FORWARD, _ATTENTION + _FEED_FORWARD + _MODULATION, kohya=_ATTENTION + _FEED_FORWARD
+    )
     architectures, hub_ids, file_layout, jobs = ARCHITECTURES, HUB_IDS, AnimaFiles, JOBS
     reconstructed: ClassVar = dict.fromkeys(ARCHITECTURES, "transformer, text conditioner and VAE")
     default_timesteps = "logit_normal"  # Its shift is for sampling. It is trained without one.

@@ -1,10 +1,11 @@
 """Flux.1 dev, schnell and Kontext."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainer.adapters.targets import presets
 from trainer.families.base import SamplingDefaults
 from trainer.families.distillation import Distillation, PublishedAdapter
 from trainer.families.flux.attention import JointAttention, RotaryTable
@@ -36,12 +37,7 @@ class Flux(FlowFamily):
     denoiser_part = Component("transformer", "FluxTransformer2DModel")
     autoencoder = KlAutoencoder()
     encoders = (Clip("text_encoder", "CLIPTextModel", pooled=True), T5("text_encoder_2", "T5EncoderModel"))
-    lora_presets: ClassVar = {
-        "default": _ATTENTION + _FEED_FORWARD,
-        "attention": _ATTENTION,
-        "attention_mlp": _ATTENTION + _FEED_FORWARD,
-        "all_linear": _ALL_LINEAR,
-    }
+    lora_presets = presets(_ATTENTION, _FEED_FORWARD, _ALL_LINEAR)
     architectures, hub_ids, file_layout, jobs = ARCHITECTURES, HUB_IDS, FluxFiles, JOBS
     depth_keys = ("num_layers", "num_single_layers")
     uses_negative_prompt = False

@@ -1,11 +1,12 @@
 """Flux.2 klein: 4B and 9B, base and distilled."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainer.adapters.targets import presets
 from trainer.families.base import SamplingDefaults
 from trainer.families.distillation import Distillation
 from trainer.families.flux2.attention import JointAttention, ParallelAttention
@@ -42,12 +43,7 @@ class Flux2Klein(FlowFamily):
     denoiser_part = Component("transformer", "Flux2Transformer2DModel")
     autoencoder = Flux2Autoencoder()
     encoders = (_ENCODER,)
-    lora_presets: ClassVar = {
-        "default": _ATTENTION + _FEED_FORWARD,
-        "attention": _ATTENTION,
-        "attention_mlp": _ATTENTION + _FEED_FORWARD,
-        "all_linear": _ATTENTION + _FEED_FORWARD + _MODULATION,
-    }
+    lora_presets = presets(_ATTENTION, _FEED_FORWARD, _ATTENTION + _FEED_FORWARD + _MODULATION)
     architectures, hub_ids, file_layout, jobs = ARCHITECTURES, HUB_IDS, Flux2Files, JOBS
     depth_keys = ("num_layers", "num_single_layers")
     most_references = 10

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from trainer.adapters.targets import presets
 from trainer.errors import BadInput
 from trainer.families.base import SamplingDefaults
 from trainer.families.files import SingleFile
@@ -39,12 +40,7 @@ class Flux3Klein(FlowFamily):
     denoiser_part = Component("transformer", "Flux3Transformer2DModel")
     autoencoder = Flux2Autoencoder()
     encoders = (ENCODER,)
-    lora_presets: ClassVar = {
-        "default": _ATTENTION + _FEED_FORWARD,
-        "attention": _ATTENTION,
-        "attention_mlp": _ATTENTION + _FEED_FORWARD,
-        "all_linear": (*_ATTENTION, *_FEED_FORWARD, "*_stream_modulations.*.linear"),
-    }
+    lora_presets = presets(_ATTENTION, _FEED_FORWARD, (*_ATTENTION, *_FEED_FORWARD, "*_stream_modulations.*.linear"))
     architectures, hub_ids, file_layout, jobs = ARCHITECTURES, HUB_IDS, Flux3Files, JOBS
     reconstructed: ClassVar = dict.fromkeys(ARCHITECTURES, "transformer, text encoder and VAE")
     sampling_defaults = SamplingDefaults(steps=50, guidance=3.5)

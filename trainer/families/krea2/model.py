@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainer.adapters.targets import presets
 from trainer.families.base import SamplingDefaults
 from trainer.families.distillation import Distillation, PublishedAdapter
 from trainer.families.krea2.configs import ARCHITECTURES, HUB_IDS, PATCH, RAW, TEXT_LAYERS
@@ -48,12 +49,9 @@ class Krea2(SingleStreamFamily, GuidedFromZero):
     denoiser_part = Component("transformer", "Krea2Transformer2DModel")
     autoencoder = QwenImageAutoencoder()
     encoders = (LanguageModel("text_encoder", "Qwen3VLModel", _TEMPLATE, TEXT_LAYERS),)
-    lora_presets: ClassVar = {
-        "default": _in_main_blocks(_ATTENTION + _FEED_FORWARD),
-        "attention": _in_main_blocks(_ATTENTION),
-        "attention_mlp": _in_main_blocks(_ATTENTION + _FEED_FORWARD),
-        "all_linear": (*_ATTENTION, *_FEED_FORWARD, "time_mod_proj"),
-    }
+    lora_presets = presets(
+        _in_main_blocks(_ATTENTION), _in_main_blocks(_FEED_FORWARD), (*_ATTENTION, *_FEED_FORWARD, "time_mod_proj")
+    )
     architectures, hub_ids, file_layout, jobs = ARCHITECTURES, HUB_IDS, Krea2Files, JOBS
     modulation_sources = ("time_embed",)
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.adapters.targets import presets
 from trainer.families.base import SamplingDefaults
 from trainer.families.distillation import Distillation
 from trainer.families.parts.autoencoder import Size
@@ -51,12 +52,7 @@ class QwenImage(SingleStreamFamily):
     denoiser_part = _Transformer("transformer", "QwenImage21Transformer2DModel")
     autoencoder = RgbaAutoencoder()
     encoders = (_ENCODER,)
-    lora_presets: ClassVar = {
-        "default": _ATTENTION + _FEED_FORWARD,
-        "attention": _ATTENTION,
-        "attention_mlp": _ATTENTION + _FEED_FORWARD,
-        "all_linear": (*_ATTENTION, *_FEED_FORWARD, "modulation.1"),
-    }
+    lora_presets = presets(_ATTENTION, _FEED_FORWARD, (*_ATTENTION, *_FEED_FORWARD, "modulation.1"))
     architectures, hub_ids, file_layout, jobs = ARCHITECTURES, HUB_IDS, QwenImageFiles, JOBS
     reconstructed: ClassVar = dict.fromkeys(ARCHITECTURES, "transformer")
     # The blocks' one modulation layer also runs at time zero, for the text. So it stays on the card.

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from trainer.adapters.targets import presets
 from trainer.errors import BadInput
 from trainer.families.base import Family, SamplingDefaults
 from trainer.families.files import SingleFile
@@ -39,13 +40,9 @@ class StableDiffusion(Family):
     denoiser_part = Component("unet", "UNet2DConditionModel")
     autoencoder = KlAutoencoder()
     encoders: ClassVar[tuple[TextEncoder, ...]] = (Clip("text_encoder", "CLIPTextModel", hidden="normalised"),)
-    lora_presets: ClassVar = {
-        "default": _ATTENTION,
-        "attention": _ATTENTION,
-        "attention_mlp": _ATTENTION + _FEED_FORWARD,
-        "all_linear": _WHOLE_TRANSFORMERS,
-        "kohya": _WHOLE_TRANSFORMERS,
-    }
+    lora_presets = presets(
+        _ATTENTION, _FEED_FORWARD, _WHOLE_TRANSFORMERS, default=_ATTENTION, kohya=_WHOLE_TRANSFORMERS
+    )
     convolutional_layers = ("resnets.*", "downsamplers.*", "upsamplers.*")
     architectures, hub_ids, file_layout, jobs = ARCHITECTURES, HUB_IDS, StableDiffusionFiles, JOBS
     default_timesteps = "uniform"

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from trainer.adapters.targets import presets
 from trainer.families.base import SamplingDefaults
 from trainer.families.distillation import Distillation, PublishedAdapter
 from trainer.families.parts.autoencoder import Size
@@ -44,12 +45,7 @@ class ZImage(SingleStreamFamily, GuidedFromZero):
     denoiser_part = Component("transformer", "ZImageTransformer2DModel")
     autoencoder = KlAutoencoder()
     encoders = (LanguageModel("text_encoder", "Qwen3Model", CHAT, layers=(-2,)),)
-    lora_presets: ClassVar = {
-        "default": _in_main_blocks(_ATTENTION + _FEED_FORWARD),
-        "attention": _in_main_blocks(_ATTENTION),
-        "attention_mlp": _in_main_blocks(_ATTENTION + _FEED_FORWARD),
-        "all_linear": _ALL_LINEAR,
-    }
+    lora_presets = presets(_in_main_blocks(_ATTENTION), _in_main_blocks(_FEED_FORWARD), _ALL_LINEAR)
     architectures, hub_ids, file_layout, jobs = ARCHITECTURES, HUB_IDS, ZImageFiles, JOBS
     reconstructed: ClassVar = {"z-image": "transformer and scheduler"}
     depth_keys = ("n_layers",)
