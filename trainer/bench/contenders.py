@@ -10,7 +10,7 @@ from trainer.devices.device import Device
 from trainer.devices.process_group import ProcessGroup
 from trainer.devices.transport import Transport
 from trainer.engine.rows import stack
-from trainer.engine.tuning import Path, Tuner
+from trainer.engine.tuning import ExecutionPath, Tuner
 from trainer.models.model import Model
 from trainer.preflight.planning.plan import Plan
 from trainer.preflight.trace.dry_run import BlankDataset, DryRun, DryTraining
@@ -28,7 +28,7 @@ def our_trial(plan: Plan, model: Model, device: Device) -> TrialResult:
     return run_trial(plan, training.trainee, tuner, training.passes(1)[0], ProcessGroup(device))
 
 
-def our_step(plan: Plan, model: Model, device: Device, path: Path) -> tuple[Step, Step | None]:
+def our_step(plan: Plan, model: Model, device: Device, path: ExecutionPath) -> tuple[Step, Step | None]:
     """The step of a real run, and the work that one window of precomputed modulation takes beside it."""
     training, tuner = _our_training(plan, model, device)
     tuner.switch(path)

@@ -14,7 +14,7 @@ from trainer.bench.contenders import Step, our_step, our_trial, steps_per_window
 from trainer.bench.counts import count_ours, count_stock, least_flops
 from trainer.bench.stock import FASTEST_FIRST, StockSetting
 from trainer.devices.device import Device
-from trainer.engine.tuning import Path
+from trainer.engine.tuning import ExecutionPath
 from trainer.errors import DoesNotFit
 from trainer.events import warn
 from trainer.preflight.planning.allowances import allocator_budget
@@ -65,7 +65,7 @@ def race(
             warn(f"The stock loop could not be timed with compiled blocks: {first_line(error)}")
         device.release()
     seconds = _timed(builders | {"product": lambda: _product(device, plan.settings.dtype)}, device, steps)
-    if plan.settings.precompute_modulation and (window := our_step(plan, model, device, Path())[1]):
+    if plan.settings.precompute_modulation and (window := our_step(plan, model, device, ExecutionPath())[1]):
         seconds["ours"] += median_seconds([window], device, 1)[0] / steps_per_window(plan)
         del window
         device.release()

@@ -22,7 +22,7 @@ _FALLBACK_KERNELS = ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH")
 
 
 @dataclass(frozen=True)
-class Path:
+class ExecutionPath:
     """With every part off, it is the plain path."""
 
     overlapped_copies: bool = False
@@ -40,10 +40,10 @@ class Tuner:
         self._trainee, self._device, self._shapes_vary = trainee, device, shapes_vary
         self._placed, self._transport = trainee.networks.placed, trainee.networks.transport
         self.can_overlap_copies = self._transport.can_overlap
-        self.path = Path()
+        self.path = ExecutionPath()
         self.switch(self.path)
 
-    def switch(self, path: Path) -> None:
+    def switch(self, path: ExecutionPath) -> None:
         """Compiled code is kept for a later switch back. Graphs are dropped, with their memory."""
         if self._placed.streamer:
             self._placed.streamer.forget()
@@ -64,7 +64,7 @@ class Tuner:
 
     def fall_back(self, error: Exception) -> bool:
         """After a pass has failed, as on a shape that the trial did not see. Returns whether to try it again."""
-        plain = Path(overlapped_copies=self.path.overlapped_copies)
+        plain = ExecutionPath(overlapped_copies=self.path.overlapped_copies)
         if self.path == plain or self._device.as_recoverable(error) or isinstance(error, Failure):
             return False
         warn(f"The tuned path failed, and training goes on without it: {first_line(error)}")

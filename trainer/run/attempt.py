@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,6 @@ from trainer.families.parts.text_encoder import TextOptions
 from trainer.models.model import Model
 from trainer.preflight.data_check import check_data
 from trainer.preflight.planning.plan import Plan
-from trainer.preflight.planning.tuned_path import TUNED_KEYS
 from trainer.recovery import StopSignal
 from trainer.run.calibrator import Calibrator
 from trainer.run.dataset import CachedDataset
@@ -37,6 +36,7 @@ from trainer.run.outputs import Outputs
 from trainer.run.samples import sample_pictures
 from trainer.run.trial.judging import run_trial
 from trainer.run.trial.passes import TrialPasses
+from trainer.run.trial.recording import PathRecorder
 from trainer.sampling.class_images import generate_class_images
 from trainer.store.checkpoints import Checkpoint
 from trainer.store.folder import RunFolder
@@ -188,21 +188,12 @@ class Attempt:
         rows = group.together(lambda: feed.first_pass(journal.step))
         self.calibrator.measure_a_pass(plan, TrialPasses(trainee, tuner, group.device, plan.settings, rows))
         result = run_trial(plan, trainee, tuner, rows, group, earlier.path if earlier else None)
+        recorder = PathRecorder(plan, tuner, result, journal, self._adopt)
+        recorder.record()
+        stepper.fall_back = recorder.fall_back
 
-        def record_path() -> None:
-            self.plan = replace(
-                plan, settings=plan.settings.but(**{key: getattr(tuner.path, key) for key in TUNED_KEYS})
-            )
-            journal.record_trial(self.plan, replace(result, path=tuner.path))
-
-        def fall_back(error: Exception) -> bool:
-            has_fallen_back = tuner.fall_back(error)
-            if has_fallen_back:
-                record_path()
-            return has_fallen_back
-
-        record_path()
-        stepper.fall_back = fall_back
+    def _adopt(self, plan: Plan) -> None:
+        self.plan = plan
 
 
 def _restore(trainee: Trainee, checkpoint: Checkpoint) -> None:

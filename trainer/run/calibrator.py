@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from trainer.devices.backend import MIB, SLACK
 from trainer.devices.observations import Observation
 from trainer.devices.process_group import ProcessGroup
-from trainer.engine.tuning import Path
+from trainer.engine.tuning import ExecutionPath
 from trainer.events import send
 from trainer.preflight.planning.allowances import MEASURED_EXCESS, Need, outside_allocator
 from trainer.preflight.planning.calibration import remember, with_observations
@@ -63,7 +63,7 @@ class Calibrator:
         # A process that failed inside a sharded block could not be heard.
         if self._is_active and plan.phases and not plan.settings.shard:
             with self._meter.phase(FIRST_PASS), passes.leaving_no_trace():
-                self._group.together(lambda: passes.seconds(Path()))
+                self._group.together(lambda: passes.seconds(ExecutionPath()))
 
     def confirm(self, plan: Plan) -> None:
         """Once all is loaded, and before step 1. All processes call this together."""

@@ -10,7 +10,7 @@ from harness import photos, recipe_for
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from trainer.devices.cpu.device import Cpu
-from trainer.engine.tuning import Path, Tuner
+from trainer.engine.tuning import ExecutionPath, Tuner
 from trainer.memory.settings import Settings
 from trainer.models.synthetic import known_family
 
@@ -49,7 +49,7 @@ def test_a_new_caption_length_compiles_nothing_and_gives_the_same_gradients(tiny
     expected, counts = [gradients(rows) for rows in passes], []
     torch._dynamo.reset()
     with mock.patch.object(torch, "compile", partial(torch.compile, backend=counter)):
-        Tuner(trainee, Cpu(), shapes_vary=True).switch(Path(compile=True))
+        Tuner(trainee, Cpu(), shapes_vary=True).switch(ExecutionPath(compile=True))
     for rows, plain in zip(passes, expected, strict=True):
         torch.testing.assert_close(gradients(rows), plain)
         counts.append(counter.frame_count)

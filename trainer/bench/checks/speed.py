@@ -7,7 +7,7 @@ from trainer.bench.checks.check import MEASURED, Facts, Machine, Skip, judged
 from trainer.bench.checks.jobs import job_plan, job_target
 from trainer.bench.race import median_seconds, race
 from trainer.devices.process_group import ProcessGroup
-from trainer.engine.tuning import Path, Tuner
+from trainer.engine.tuning import ExecutionPath, Tuner
 from trainer.errors import DoesNotFit
 from trainer.preflight.planning.allowances import allocator_budget
 from trainer.preflight.trace.dry_run import DryRun, DryTraining
@@ -30,7 +30,7 @@ def check_streaming_cost(case: Case, machine: Machine) -> Facts:
     tuner = Tuner(trainee, device, shapes_vary=False)
 
     def timed(overlapped: bool) -> float:
-        tuner.switch(Path(overlapped_copies=overlapped and tuner.can_overlap_copies))
+        tuner.switch(ExecutionPath(overlapped_copies=overlapped and tuner.can_overlap_copies))
         return median_seconds([lambda: trainee.accumulate(passes)], device, _TIMED_STEPS)[0]
 
     seconds = {"in_line": timed(overlapped=False), "overlapped": timed(overlapped=True)}

@@ -8,7 +8,7 @@ from typing import Any
 
 from trainer.devices.process_group import ProcessGroup
 from trainer.engine.trainee import Trainee
-from trainer.engine.tuning import Path, Tuner
+from trainer.engine.tuning import ExecutionPath, Tuner
 from trainer.errors import Failure
 from trainer.events import progress, say, warn
 from trainer.families.parts.component import Fields
@@ -33,14 +33,19 @@ class Candidate:
 
 
 def run_trial(
-    plan: Plan, trainee: Trainee, tuner: Tuner, rows: Sequence[Fields], group: ProcessGroup, earlier: Path | None = None
+    plan: Plan,
+    trainee: Trainee,
+    tuner: Tuner,
+    rows: Sequence[Fields],
+    group: ProcessGroup,
+    earlier: ExecutionPath | None = None,
 ) -> TrialResult:
     """Leaves the tuner on the path that passed, and the weights and random state as they were.
 
     `rows` are one pass's. `earlier` is the path that a resumed run has had. All processes call this together.
     """
     candidates = _candidates(plan, trainee, tuner.can_overlap_copies, earlier)
-    result = TrialResult(Path())
+    result = TrialResult(ExecutionPath())
     if candidates:
         cards = group.gather(group.device.card().name)
         memory = RememberedTrial((cards, plan.work.for_tracing, plan.settings, candidates))
@@ -57,7 +62,9 @@ def run_trial(
     return result
 
 
-def _candidates(plan: Plan, trainee: Trainee, can_overlap_copies: bool, earlier: Path | None) -> list[Candidate]:
+def _candidates(
+    plan: Plan, trainee: Trainee, can_overlap_copies: bool, earlier: ExecutionPath | None
+) -> list[Candidate]:
     """In the order of the trial. The kernel comes before compiling, which fixes it; graphs record all the rest."""
     settings, candidates = plan.settings, []
     if settings.shard:  # a process that failed inside a sharded block could not be heard
@@ -84,11 +91,11 @@ class _Trial:
     def __init__(self, plan: Plan, passes: TrialPasses, tuner: Tuner, group: ProcessGroup) -> None:
         self._plan, self._passes, self._tuner, self._group = plan, passes, tuner, group
         # Running out of memory on the plain path is the plan's fault, and the run recovers as from any step's.
-        self._plain, self._plain_bytes = group.together(lambda: passes.observe(Path()))
+        self._plain, self._plain_bytes = group.together(lambda: passes.observe(ExecutionPath()))
         self._rounded = group.together(passes.off_by_a_rounding)
 
     def run(self, candidates: list[Candidate], memory: RememberedTrial) -> TrialResult:
-        path, verdicts = Path(), []
+        path, verdicts = ExecutionPath(), []
         for candidate in candidates:
             found = self._group.gather(self._group.together(partial(self._verdict, path, candidate)))
             verdicts.append(next((verdict for verdict in found if not verdict.kept), found[0]))
@@ -115,14 +122,14 @@ class _Trial:
             return False
         return True
 
-    def _verdict(self, path: Path, candidate: Candidate) -> Verdict:
+    def _verdict(self, path: ExecutionPath, candidate: Candidate) -> Verdict:
         try:
             return self._judge(path, candidate)
         except Exception as error:  # compilers, kernels and captures each fail in ways of their own
             reason = "it ran out of memory" if self._group.device.is_out_of_memory(error) else first_line(error)
         return Verdict(candidate.part, candidate.value, False, reason, is_lasting=False)
 
-    def _judge(self, path: Path, candidate: Candidate) -> Verdict:
+    def _judge(self, path: ExecutionPath, candidate: Candidate) -> Verdict:
         verdict, tried = (
             partial(Verdict, candidate.part, candidate.value),
             replace(path, **{candidate.part: candidate.value}),

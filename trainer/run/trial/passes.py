@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trainer.devices.device import Device
 from trainer.engine.trainee import Trainee
-from trainer.engine.tuning import Path, Tuner
+from trainer.engine.tuning import ExecutionPath, Tuner
 from trainer.families.parts.component import Fields
 from trainer.memory.settings import Settings
 from trainer.run.trial.agreement import PassResult
@@ -47,7 +47,7 @@ class TrialPasses:
         self._trainee.updater.clear_gradients()
         generator.set_state(random_state)
 
-    def observe(self, path: Path) -> tuple[PassResult, int]:
+    def observe(self, path: ExecutionPath) -> tuple[PassResult, int]:
         """The pass's results, and the most memory that it took."""
         self._tuner.switch(path)
         self._warm_up()
@@ -60,7 +60,7 @@ class TrialPasses:
         factor = 1 + torch.finfo(self._settings.dtype).eps
         return self._run([row | {"noise": row["noise"] * factor} for row in self._rows])
 
-    def seconds(self, path: Path) -> float:
+    def seconds(self, path: ExecutionPath) -> float:
         """Of one pass on a path that has been observed."""
         self._tuner.switch(path)
         if path.cuda_graphs:

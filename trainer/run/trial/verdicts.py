@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from trainer.engine.tuning import Path
+from trainer.engine.tuning import ExecutionPath
 from trainer.files import appearing_whole, user_cache
 from trainer.preflight.trace.memo import code_identity, described
 from trainer.seeds import digest
@@ -26,7 +26,7 @@ _LIBRARIES = ("triton", "bitsandbytes")
 @dataclass(frozen=True)
 class Verdict:
     part: str
-    """A field of `Path`."""
+    """A field of `ExecutionPath`."""
     value: bool | str
     kept: bool
     reason: str
@@ -45,7 +45,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class TrialResult:
-    path: Path
+    path: ExecutionPath
     verdicts: list[Verdict] = field(default_factory=list)
     is_remembered: bool = False
 
@@ -63,7 +63,7 @@ def earlier_trial(summary: Mapping[str, Any]) -> TrialResult | None:
     try:
         return _STORED.validate_python(summary.get("trial"))
     except ValidationError:  # it was written before there were trials
-        return TrialResult(Path(compile=summary.get("memory", {}).get("compile") is True))
+        return TrialResult(ExecutionPath(compile=summary.get("memory", {}).get("compile") is True))
 
 
 class RememberedTrial:
