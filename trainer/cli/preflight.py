@@ -34,6 +34,7 @@ def preflight(
     as_json: AsJson = False,
     save: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the recipe with its plan filled in.")] = None,
     measure: Annotated[bool, typer.Option("--measure", help="Also run the plan here, with random weights.")] = False,
+    advice: Annotated[bool, typer.Option(help="If it does not fit, look for changes that would.")] = True,
 ) -> None:
     """Say whether a recipe fits a card, and how. Needs no GPU and no weights."""
     check_sizes(*(vram or ()), ram)
@@ -47,11 +48,13 @@ def preflight(
     if measure and plans[0].fits:
         measured = _measure(plans[0], None if as_json else results)
     from trainer.preflight.advice import refusal, suggest
+    from trainer.preflight.reasons import explained
 
-    suggestions = [[] if plan.fits else suggest(plan) for plan in plans]
+    suggestions = [suggest(plan) if advice and not plan.fits else [] for plan in plans]
     if as_json:
         answers = [
-            plan.as_json() | measured | {"suggestions": each} for plan, each in zip(plans, suggestions, strict=True)
+            plan.as_json() | explained(plan) | measured | {"suggestions": each}
+            for plan, each in zip(plans, suggestions, strict=True)
         ]
         print(json.dumps(answers[0] if len(plans) == 1 else answers, indent=2))
     for plan, each in zip(plans, suggestions, strict=True):

@@ -23,9 +23,8 @@ _MOST_SUGGESTIONS = 2
 
 def refusal(plan: Plan, suggestions: list[str] | None = None) -> DoesNotFit:
     suggestions = suggest(plan) if suggestions is None else suggestions
-    return DoesNotFit(
-        f"This does not fit: {plan.shortfall}.", "\n  ".join(["Any one of these would fit:", *suggestions])
-    )
+    remedy = "\n  ".join(["Any one of these would fit:", *suggestions]) if suggestions else ""
+    return DoesNotFit(f"This does not fit: {plan.shortfall}.", remedy)
 
 
 def suggest(plan: Plan) -> list[str]:

@@ -1,8 +1,10 @@
 """Each of a plan's choices, and why it was made."""
 
 from dataclasses import fields
+from typing import Any
 
 from trainer.memory.settings import Settings
+from trainer.preflight.planning.basis import basis_lines
 from trainer.preflight.planning.options import pinned
 from trainer.preflight.planning.plan import Plan
 
@@ -26,6 +28,20 @@ _CHOSEN_TO_FIT = (
     *("encode_batch", "text_batch", "sample_batch"),
 )
 _NEAREST = "part of the nearest plan, which is still too large"
+
+
+def explained(plan: Plan) -> dict[str, Any]:
+    """What a plan's table tells people, for its JSON."""
+    work, card = plan.work, plan.target.card
+    return {
+        "model": {"title": work.family.title, "licence": work.family.licence},
+        "steps": work.recipe.train.steps,
+        "bucket": str(work.bucket),
+        "shares_host_memory": card.backend.shares_host_memory,
+        "choices": [{"key": key, "value": value, "why": why} for key, value, why in choices(plan)],
+        "trade": trade(plan),
+        "basis_lines": basis_lines(card, plan.settings),
+    }
 
 
 def choices(plan: Plan) -> list[tuple[str, str, str]]:

@@ -49,6 +49,10 @@ class Problems:
             else:
                 self.add(key, _wrong_value(key, detail["input"]))
 
+    def listed(self) -> list[tuple[Key, str, str]]:
+        """Each problem's key, place and sentence, in the order of their lines."""
+        return [(key, self._place(key), _as_sentence(text)) for key, text in self._in_order()]
+
     def raise_any(self) -> None:
         """Raises one BadInput for all the problems, in the order of their lines."""
         if not self._found:

@@ -51,9 +51,9 @@ def read_recipe(
     return _validated(values, problems)
 
 
-def build_recipe(values: dict) -> Recipe:
-    """A recipe from nested values, tidied and refused as a file's would be."""
-    return _validated(values, Problems())
+def build_recipe(values: dict, problems: Problems | None = None) -> Recipe:
+    """A recipe from nested values, tidied and refused as a file's would be. `problems` gathers what is wrong."""
+    return _validated(values, problems or Problems())
 
 
 def find_recipe(name: str | Path) -> Path:
