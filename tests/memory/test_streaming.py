@@ -5,21 +5,13 @@ import functools
 import pytest
 import torch
 from harness import assert_same_weights, photos, run
+from late_transport import LateTransport
 
 from trainer.devices.transport import Transport
 from trainer.errors import Failure
 from trainer.memory import streaming
 from trainer.memory.offload import OffloadedInputs
 from trainer.memory.runner import BlockRunner
-
-
-class LateTransport(Transport):
-    """A copy destroys its destination at once, and arrives only when it is waited for."""
-
-    def start(self, copies):
-        for destination, _ in copies:
-            destination.fill_(float("nan") if destination.is_floating_point() else 255)
-        return lambda: Transport.start(self, copies)
 
 
 class FaultyTransport(Transport):
@@ -94,7 +86,7 @@ def test_quantised_blocks_stream_too(trained, quantize):
 
 def without_waiting(monkeypatch):
     def fetch(self, index, direction):
-        self._request(index)
+        self.prefetch(index)
 
     monkeypatch.setattr(streaming.Streamer, "fetch", fetch)
 

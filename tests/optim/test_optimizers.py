@@ -30,6 +30,7 @@ def test_updates_equal_the_librarys_own_with_clipping_and_a_text_rate(name, pack
     ours, theirs, start = parameters(), parameters(), parameters()
     rate, text_rate = (1.0, 1.0) if name == "prodigy" else (1e-2, 3e-3)
     options = Optimizer(name=name, lr=rate, text_encoder_lr=text_rate, weight_decay=0.1, text_encoder_weight_decay=0.2)
+    options = options.but(max_grad_norm=1.0)
     updater = Updater(ours, options, SmallChunks(), text={"text_encoder.d"}, pack=pack, ema=0.3)
     groups = [
         {"params": list(theirs.values())[:3]},

@@ -56,13 +56,16 @@ class Transport:
         return self.host_empty(tensor.shape, tensor.dtype).copy_(tensor)
 
     def start(self, copies: Copies) -> Wait:
-        """Starts copies, in either direction, after the work queued so far and in the order of the calls.
+        """Starts copies, all in one direction, after the work queued so far and after earlier ones in that direction.
 
         Until it has waited, the caller keeps the sources alive and unchanged, and the destinations are undefined.
         """
         for destination, source in copies:
             self._copy_in(destination, source)
         return lambda: None
+
+    def finish(self) -> None:
+        """A `Wait` holds up only the device's later work. After this, the host may use what has been waited for."""
 
     def on_host(self) -> "Transport":
         """For computing on the CPU while the run is on the device."""

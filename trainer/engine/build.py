@@ -134,7 +134,7 @@ def load_denoiser(
         streamed = frozenset(name for name, card in block_places.items() if card is None)
         elsewhere = {name: card for name, card in block_places.items() if card not in (None, transport)}
         layout = replace(layout, streamed=streamed, elsewhere=elsewhere)
-    layout = replace(layout, from_disk=settings.stream_from == "disk")
+    layout = replace(layout, from_disk=settings.stream_from == "disk", streams_trained=changes.method == "full")
     modulation = None
     if settings.precompute_modulation and adapter_allows_precomputing(model, denoiser, changes):
         layers = family.modulation_layers(denoiser)

@@ -17,7 +17,9 @@ def with_defaults(recipe: Recipe, family: Family) -> Recipe:
     optimizer, sampling = recipe.optimizer, family.sampling_defaults
     is_prodigy = optimizer.name == "prodigy"
     rate = optimizer.lr or _default_rate(recipe)
-    text_decay = optimizer.text_encoder_weight_decay
+    text_decay, limit = optimizer.text_encoder_weight_decay, optimizer.max_grad_norm
+    if limit is None:
+        limit = 0.0 if optimizer.name == "adafactor" else 1.0
     return recipe.but(
         data=recipe.data.but(resolution=recipe.data.resolution or family.native_resolution),
         prior=recipe.prior and recipe.prior.but(steps=recipe.prior.steps or sampling.steps),
@@ -27,6 +29,7 @@ def with_defaults(recipe: Recipe, family: Family) -> Recipe:
             lr=rate,
             text_encoder_lr=optimizer.text_encoder_lr or (rate if is_prodigy else rate / 2),
             text_encoder_weight_decay=optimizer.weight_decay if text_decay is None else text_decay,
+            max_grad_norm=limit,
         ),
         samples=recipe.samples.but(
             steps=recipe.samples.steps or sampling.steps,

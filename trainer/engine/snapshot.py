@@ -35,8 +35,8 @@ def take_snapshot(trainee: Trainee) -> Snapshot:
 
 
 def trained_weights(trainee: Trainee) -> Weights:
-    """As `component.parameter`, each read from the device when it is asked for."""
-    return _lazily(trainee, dict(trainee.updater.parameters))
+    """As `component.parameter`, each copied when it is asked for."""
+    return _lazily(trainee, trainee.updater.named_weights())
 
 
 def can_restore(trainee: Trainee, saved: Weights) -> bool:
@@ -46,11 +46,14 @@ def can_restore(trainee: Trainee, saved: Weights) -> bool:
 
 def restore(trainee: Trainee, saved: Weights) -> None:
     """`saved` is a snapshot's weights and state together."""
+    trainee.updater.prepare_to_overwrite()
     for name, tensor in trainee.state().items():
         fill(tensor, saved[name].read())
 
 
 def _lazily(trainee: Trainee, tensors: dict[str, Tensor]) -> Weights:
+    trainee.networks.transport.finish()  # streamed blocks may still be on their way back
+
     def read(tensor: Tensor) -> Tensor:
         return trainee.networks.transport.to_host(whole(tensor))
 

@@ -93,7 +93,7 @@ class Stepper:
             seed = derive_seed(self._recipe.seed, "dropout", step, group.rank)
             self._trainee.networks.transport.generator.manual_seed(seed)
             # No weight changes here, so a stop need not wait for a slow step to end.
-            with self._stop.immediate(not self._settings.shard):
+            with updater.keeping_gradients(), self._stop.immediate(not self._settings.shard):
                 return self._trainee.accumulate(passes, scale)
 
         def accumulate() -> torch.Tensor:

@@ -60,6 +60,8 @@ class Trainee:
             pack=self.trains_adapter,
             ema=recipe.train.ema,
             seed=recipe.seed,
+            streamed=self.networks.placed.streamed_weights,
+            steps_in_backward=settings.step_in_backward,
         )
         self.start = changes.start
         self._guidance, self._has_dropout = recipe.train.guidance, recipe.lora.dropout > 0
@@ -142,7 +144,7 @@ class Trainee:
 
     def state(self) -> dict[str, Tensor]:
         """Everything that training changes, in place, by name."""
-        return {**self.updater.parameters, **self.updater.named_state()}
+        return {**self.updater.named_weights(), **self.updater.named_state()}
 
     def _stack(self, rows: Sequence[Fields]) -> Fields:
         vae = self.vae

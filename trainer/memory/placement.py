@@ -13,11 +13,20 @@ from trainer.memory.blocks import Block
 from trainer.memory.linear import FrozenLinear
 from trainer.memory.loading import load_weight
 from trainer.memory.runner import BlockRunner
-from trainer.memory.streaming import ParameterSlot, Streamer
+from trainer.memory.streaming import Streamer
 from trainer.weights import LazyTensor, is_fp8
 
 Sources = Mapping[Tensor, LazyTensor]
 """Where each of a skeleton's stored tensors gets its values. Keyed by the tensor, which outlives any renaming."""
+
+
+@dataclass(frozen=True)
+class ParameterSlot:
+    """An attribute of a layer, and the tensor that goes there."""
+
+    owner: nn.Module
+    attribute: str
+    tensor: LazyTensor
 
 
 @dataclass(frozen=True)
@@ -28,16 +37,28 @@ class Layout:
     quantize: str = "none"
     never_quantised: frozenset[str] = frozenset()
     streamed: frozenset[str] = frozenset()
+    streams_trained: bool = False
+    """Otherwise a streamed block's trained parameters, which are an adapter's, stay on the device."""
     from_disk: bool = False
     elsewhere: Mapping[str, Transport] = field(default_factory=dict)
     """Blocks on other cards."""
 
 
 @dataclass(frozen=True)
+class StreamedWeights:
+    """The trained ones."""
+
+    streamer: Streamer
+    homes: dict[nn.Parameter, tuple[int, Tensor]]
+    """Each one's block in the streamer, and its values on the host."""
+
+
+@dataclass(frozen=True)
 class PlacedModel:
     module: nn.Module
     runners: dict[str, BlockRunner]
-    streamer: Streamer | None
+    streamer: Streamer | None = None
+    streamed_weights: StreamedWeights | None = None
 
 
 def place(
@@ -55,11 +76,10 @@ def place(
     for name, items in slots.items():
         card = layout.elsewhere.get(name, transport)
         for item in items:
-            trained = _is_trained(item)
-            if trained or name not in layout.streamed:
+            if not _is_streamed(item, name, layout):
                 if item.tensor not in loaded:
                     values = load_weight(item.tensor, card, item.tensor.dtype)
-                    loaded[item.tensor] = nn.Parameter(values, requires_grad=trained)
+                    loaded[item.tensor] = nn.Parameter(values, requires_grad=_is_trained(item))
                 setattr(item.owner, item.attribute, loaded[item.tensor])
         if name in layout.elsewhere:
             runners[name].away = card, transport
@@ -74,12 +94,26 @@ def place(
             setattr(owner, attribute, layout.elsewhere.get(block_name, transport).to_device(values, dtype))
     streamed = [block.name for block in blocks if block.name in layout.streamed]
     if not streamed:
-        return PlacedModel(module, runners, None)
-    frozen = [[item for item in slots[name] if not _is_trained(item)] for name in streamed]
-    streamer = Streamer(frozen, transport, layout.from_disk)
+        return PlacedModel(module, runners)
+    moving = [[item for item in slots[name] if _is_streamed(item, name, layout)] for name in streamed]
+    streamer, weights = _stream(moving, layout, transport)
     for index, name in enumerate(streamed):
         runners[name].fetch = partial(streamer.fetch, index)
-    return PlacedModel(module, runners, streamer)
+    return PlacedModel(module, runners, streamer, weights)
+
+
+def _stream(
+    blocks: Sequence[Sequence[ParameterSlot]], layout: Layout, transport: Transport
+) -> tuple[Streamer, StreamedWeights | None]:
+    tensors = [[item.tensor for item in block] for block in blocks]
+    streamer, homes = Streamer(tensors, transport, layout.from_disk, two_way=layout.streams_trained), {}
+    for index, block in enumerate(blocks):
+        for item, view in zip(block, streamer.on_device(index), strict=True):
+            setattr(item.owner, item.attribute, nn.Parameter(view, requires_grad=_is_trained(item)))
+        if layout.streams_trained:
+            for item, view in zip(block, streamer.on_host(index), strict=True):
+                homes[getattr(item.owner, item.attribute)] = index, view
+    return streamer, StreamedWeights(streamer, homes) if homes else None
 
 
 def parameter_slots(
@@ -131,6 +165,10 @@ def _stored_form(
 
 def _is_trained(item: ParameterSlot) -> bool:
     return bool(getattr(item.owner, item.attribute).requires_grad)
+
+
+def _is_streamed(item: ParameterSlot, block: str, layout: Layout) -> bool:
+    return block in layout.streamed and (layout.streams_trained or not _is_trained(item))
 
 
 def _modules_by_block(module: nn.Module, blocks: Sequence[Block]) -> Iterator[tuple[str, str, nn.Module]]:

@@ -1,25 +1,18 @@
-"""Frozen blocks that live on the host and pass through two slots on the device."""
+"""Blocks that live on the host and take turns in a few slots on the device."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer.devices.transport import Copies, Transport, Wait
 from trainer.weights import LazyTensor
 
 SLOTS = 2
+"""One block computes while the next arrives."""
+TWO_WAY_SLOTS = 3
+"""And, if blocks are changed on the device, while the one before goes back."""
 _ALIGNMENT = 256
-
-
-@dataclass(frozen=True)
-class ParameterSlot:
-    """An attribute of a layer, and the tensor that goes there."""
-
-    owner: nn.Module
-    attribute: str
-    tensor: LazyTensor
 
 
 def padded_bytes(nbytes: int) -> int:
@@ -27,61 +20,109 @@ def padded_bytes(nbytes: int) -> int:
 
 
 class Streamer:
-    """A block always uses the same slot, so its parameters are views of that slot for good.
+    """A block always uses the same slot, so its tensors are views of that slot for good.
 
     What autograd saved of them in forward is therefore right again once the block is fetched for backward.
     """
 
-    def __init__(self, blocks: Sequence[Sequence[ParameterSlot]], transport: Transport, from_disk: bool) -> None:
-        self._transport = transport
-        self._blocks = blocks
-        sizes = [sum(padded_bytes(parameter.tensor.nbytes) for parameter in block) for block in blocks]
-        self._slots = [transport.empty([max(sizes)], torch.uint8) for _ in blocks[:SLOTS]]
+    def __init__(
+        self,
+        blocks: Sequence[Sequence[LazyTensor]],
+        transport: Transport,
+        from_disk: bool = False,
+        two_way: bool = False,
+    ) -> None:
+        """Only a `two_way` one's blocks may be modified, and those cannot stay on disk."""
+        self._transport, self._blocks = transport, blocks
+        sizes = [sum(padded_bytes(tensor.nbytes) for tensor in block) for block in blocks]
+        count = min(len(blocks), TWO_WAY_SLOTS if two_way else SLOTS)
+        self._slots = [transport.empty([max(sizes)], torch.uint8) for _ in range(count)]
         self._holding: dict[int, int] = {}
-        self._arriving: dict[int, Wait] = {}
+        self._copying: dict[int, Wait] = {}
+        self._modified: int | None = None
+        self._blank: set[int] = set()
         self._on_host: list[Tensor] = []
-        for index, block in enumerate(blocks):
-            # Through `.data`, which has its own version counter: refilling a slot is not a change of the weights.
-            for parameter, view in zip(block, _views(self._slots[index % SLOTS].data, block), strict=True):
-                setattr(parameter.owner, parameter.attribute, nn.Parameter(view, requires_grad=False))
-            if not from_disk:
+        if not from_disk:
+            for index, block in enumerate(blocks):
                 self._on_host.append(transport.host_empty([sizes[index]], torch.uint8, pinned=True))
-                for parameter, view in zip(block, _views(self._on_host[-1], block), strict=True):
-                    view.copy_(parameter.tensor.read())
+                for tensor, view in zip(block, self.on_host(index), strict=True):
+                    view.copy_(tensor.read())
+
+    def __len__(self) -> int:
+        return len(self._blocks)
+
+    def on_device(self, index: int) -> list[Tensor]:
+        """A block's tensors. They hold its values from a `fetch` of it until one of another."""
+        return _views(self._slots[self._slot_of(index)], self._blocks[index])
+
+    def on_host(self, index: int) -> list[Tensor]:
+        """They are up to date after `settle`, and once the device has done its queued work."""
+        return _views(self._on_host[index], self._blocks[index])
+
+    def prefetch(self, index: int) -> None:
+        slot = self._slot_of(index)
+        if self._holding.get(slot) != index:
+            self._wait(slot)
+            self._holding[slot] = index
+            if index not in self._blank:
+                self._copying[slot] = self._transport.start(self._copies_in(index))
 
     def fetch(self, index: int, direction: int) -> None:
         """Makes block `index` usable, and starts on the next one in `direction`, whose slot is now free."""
-        self._request(index)
-        if wait := self._arriving.pop(index % SLOTS, None):
-            wait()
-        if 0 <= index + direction < len(self._blocks):
-            self._request(index + direction)
+        if self._modified != index:
+            self._send_back()
+        self.prefetch(index)
+        self._wait(self._slot_of(index))
+        if 0 <= index + direction < len(self):
+            self.prefetch(index + direction)
+
+    def modify(self, index: int, direction: int) -> None:
+        """As `fetch`. What is then written to the block goes back to the host when another is fetched."""
+        self.fetch(index, direction)
+        self._modified = index
+        self._blank.discard(index)
+
+    def settle(self) -> None:
+        """Sends back the block that was modified last, and waits for every copy."""
+        self._send_back()
+        for slot in list(self._copying):
+            self._wait(slot)
 
     def forget(self) -> None:
         """Has every block copied anew."""
-        while self._arriving:
-            self._arriving.popitem()[1]()
+        self.settle()
         self._holding.clear()
 
-    def _request(self, index: int) -> None:
-        slot = index % SLOTS
-        if self._holding.get(slot) != index:
-            if unfinished := self._arriving.pop(slot, None):
-                unfinished()
-            self._holding[slot] = index
-            self._arriving[slot] = self._transport.start(self._copies(index))
+    def discard(self) -> None:
+        """No block's values matter any more, so none is copied until it has been modified again."""
+        self._modified = None
+        self.forget()
+        self._blank = set(range(len(self)))
 
-    def _copies(self, index: int) -> Copies:
-        slot, block = self._slots[index % SLOTS], self._blocks[index]
+    def _slot_of(self, index: int) -> int:
+        return index % len(self._slots)
+
+    def _wait(self, slot: int) -> None:
+        if wait := self._copying.pop(slot, None):
+            wait()
+
+    def _send_back(self) -> None:
+        index, self._modified = self._modified, None
+        if index is not None:
+            [(in_slot, on_host)] = self._copies_in(index)
+            self._copying[self._slot_of(index)] = self._transport.start([(on_host, in_slot)])
+
+    def _copies_in(self, index: int) -> Copies:
         if self._on_host:
-            return [(slot[: len(self._on_host[index])], self._on_host[index])]
-        return [(view, parameter.tensor.read()) for parameter, view in zip(block, _views(slot, block), strict=True)]
+            on_host = self._on_host[index]
+            return [(self._slots[self._slot_of(index)][: len(on_host)], on_host)]
+        return [(view, each.read()) for each, view in zip(self._blocks[index], self.on_device(index), strict=True)]
 
 
-def _views(buffer: Tensor, block: Sequence[ParameterSlot]) -> list[Tensor]:
+def _views(buffer: Tensor, block: Sequence[LazyTensor]) -> list[Tensor]:
+    """Each through `.data`, which has its own version counter: neither a refill nor a neighbour's update changes it."""
     views, offset = [], 0
-    for parameter in block:
-        tensor = parameter.tensor
-        views.append(buffer[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape))
+    for tensor in block:
+        views.append(buffer[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape).data)
         offset += padded_bytes(tensor.nbytes)
     return views

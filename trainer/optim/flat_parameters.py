@@ -26,6 +26,13 @@ class FlatParameter:
     packed: tuple[Tensor, Tensor] | None = None
     """Values and gradients, of which the members' are views. Otherwise there is one member."""
     state: dict[str, Tensor] = field(default_factory=dict)
+    home: "FlatParameter | None" = None
+    """If it is streamed: its values and state on the host. Its own are then in slots that other blocks share."""
+
+    @property
+    def at_rest(self) -> "FlatParameter":
+        """Where its values and state are between steps."""
+        return self.home or self
 
     @property
     def name(self) -> str:
@@ -46,12 +53,12 @@ class FlatParameter:
         return None if self.first.grad is None else local(self.first.grad).view(-1)
 
     @property
-    def is_small(self) -> bool:
-        return self.first.numel() < SMALLEST_8BIT
-
-    @property
     def is_sharded(self) -> bool:
         return is_sharded(self.first)
+
+    def spans(self, size: int) -> Iterator[slice]:
+        count = len(self.values)
+        return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
     def clear_gradient(self) -> None:
         if self.packed:
@@ -77,11 +84,14 @@ class FlatParameter:
 
     def _state_spans(self) -> Iterator[tuple[str, str, slice, nn.Parameter | None]]:
         """Each piece's name, key and place, and the parameter whose shape it has, if any."""
-        for name, (parameter, start) in self.members.items():
+        for index, (name, (parameter, start)) in enumerate(self.members.items()):
             stop = start + (local(parameter) if self.is_sharded else parameter).numel()
             for key in self.state:
                 if key.endswith("_scales"):
                     yield f"{name}/{key}", key, slice(start // STATE_BLOCK, blocks_in(stop)), None
+                elif key in ("rows", "columns"):  # Adafactor's, whose members are all of one shape
+                    size = len(self.state[key]) // len(self.members)
+                    yield f"{name}/{key}", key, slice(index * size, (index + 1) * size), None
                 else:
                     yield f"{name}/{key}", key, slice(start, stop), parameter
 
@@ -101,25 +111,31 @@ def flatten_parameters(
     ratios: Mapping[str, float],
     pack: bool,
     transport: Transport,
+    by_shape: bool = False,
 ) -> list[FlatParameter]:
-    """`text` names those of the text encoders, which have a rate of their own. `ratios` multiply some rates."""
+    """`text` names those of the text encoders, which have a rate of their own. `ratios` multiply some rates.
+
+    With `by_shape`, only parameters of one shape share a flat, and without gaps.
+    """
     if not pack:
         return [
             FlatParameter({name: (parameter, 0)}, name in text, ratios.get(name, 1.0))
             for name, parameter in parameters.items()
         ]
-    groups: dict[tuple[bool, float, bool], dict[str, nn.Parameter]] = {}
+    groups: dict[tuple[bool, float, object], dict[str, nn.Parameter]] = {}
     for name, parameter in parameters.items():
-        kind = name in text, ratios.get(name, 1.0), parameter.numel() < SMALLEST_8BIT
-        groups.setdefault(kind, {})[name] = parameter
-    return [_pack(group, is_text, ratio, transport) for (is_text, ratio, _), group in groups.items()]
+        size = parameter.shape if by_shape else parameter.numel() < SMALLEST_8BIT
+        groups.setdefault((name in text, ratios.get(name, 1.0), size), {})[name] = parameter
+    return [_pack(group, is_text, ratio, not by_shape, transport) for (is_text, ratio, _), group in groups.items()]
 
 
-def _pack(parameters: Mapping[str, nn.Parameter], is_text: bool, ratio: float, transport: Transport) -> FlatParameter:
+def _pack(
+    parameters: Mapping[str, nn.Parameter], is_text: bool, ratio: float, aligned: bool, transport: Transport
+) -> FlatParameter:
     members, size = {}, 0
     for name, parameter in parameters.items():
         members[name] = parameter, size
-        size += blocks_in(parameter.numel()) * STATE_BLOCK
+        size += blocks_in(parameter.numel()) * STATE_BLOCK if aligned else parameter.numel()
     values = transport.empty([size], torch.float32).zero_()
     for parameter, start in members.values():
         parameter.data = values.as_strided(parameter.shape, parameter.stride(), start).copy_(parameter.data)

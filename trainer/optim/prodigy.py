@@ -52,11 +52,11 @@ class Prodigy:
         self._usual_rate = _USUAL_ADAPTER_RATE if is_adapter else _USUAL_MODEL_RATE
         self._floor = self._usual_rate * min(options.prodigy.d_coef, 1.0)
         for flat in flats:
-            flat.state["p0"] = flat.values.clone()
-            flat.state |= {key: torch.zeros_like(flat.values) for key in ("s", "exp_avg", "exp_avg_sq")}
+            flat.state["p0"].copy_(flat.values)
         for flat, chunk in self._chunks:
             span = self._span(flat, chunk)
-            self._inner.state[chunk] = {"step": 0, **{key: state[span] for key, state in flat.state.items()}}
+            own = {key: state[span] for key, state in flat.state.items() if key != "average"}
+            self._inner.state[chunk] = {"step": 0, **own}
 
     def step(self, rate: float) -> float:
         """Returns the rate in effect: `rate` times Prodigy's estimate."""

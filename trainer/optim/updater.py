@@ -1,18 +1,22 @@
 """From gradients to new weights: clipping, the optimizer, stochastic rounding and the moving average."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainer.devices.transport import Transport
+from trainer.memory.placement import StreamedWeights
+from trainer.optim.adafactor import Adafactor
 from trainer.optim.adam import Adam
 from trainer.optim.flat_parameters import FlatParameter, flatten_parameters
 from trainer.optim.prodigy import Prodigy
 from trainer.optim.rounding import round_into
+from trainer.optim.rule import Change, Rule, Update
+from trainer.optim.state import StateLayout, state_layout
+from trainer.optim.streamed import StreamedFlats
 from trainer.recipe.schema import Optimizer
 from trainer.seeds import derive_seed
 
@@ -31,29 +35,50 @@ class Updater:
         pack: bool = False,
         ema: float | None = None,
         seed: int = 0,
+        streamed: StreamedWeights | None = None,
+        steps_in_backward: bool = False,
     ) -> None:
         """`text` names the text encoders' parameters, and `plus` those to which LoRA+ gives a higher rate."""
         self.parameters = parameters
         text_ratio = options.text_encoder_lora_plus or options.lora_plus
         ratios = {name: text_ratio if name in text else options.lora_plus for name in plus}
-        self.flats = flatten_parameters(parameters, text, ratios, pack, transport)
+        self.flats = flatten_parameters(parameters, text, ratios, pack, transport, by_shape=options.name == "adafactor")
         self.count = 0
         """Updates made so far."""
         self._options, self._transport, self._ema, self._seed = options, transport, ema, seed
-        self._rule: Adam | Prodigy
+        self._norms_of_kept: dict[FlatParameter, list[Tensor]] = {}
+        self.streamed: StreamedFlats | None = None
+        if streamed:
+            layouts = {flat: self._layout(flat) for flat in self.flats if flat.first in streamed.homes}
+            self.streamed = StreamedFlats(streamed, layouts, transport, keeps_gradients=not steps_in_backward)
+        for flat in self.flats:
+            if not flat.home:
+                for key, (count, dtype) in self._layout(flat).items():
+                    flat.state[key] = transport.empty([count], dtype).zero_()
+            if ema:
+                flat.at_rest.state["average"].copy_(flat.at_rest.values)
+        self._rule: Rule | Prodigy
         if options.name == "prodigy":
             self._rule = Prodigy(options, self.flats, transport.chunk_values)
+        elif options.name == "adafactor":
+            self._rule = Adafactor(transport.chunk_values)
         else:
-            self._rule = Adam(options, self.flats, transport)
-        if ema:
-            for flat in self.flats:
-                flat.state["average"] = flat.values.clone()
+            self._rule = Adam(options, transport)
 
     def squared_norm(self, flats: list[FlatParameter]) -> Tensor:
-        gradients = [gradient for flat in flats if (gradient := flat.gradient) is not None]
-        chunks = [chunk for gradient in gradients for chunk in gradient.split(self._transport.chunk_values)]
-        norms = [torch.linalg.vector_norm(chunk.float()) for chunk in chunks]
+        norms = [norm for flat in flats for norm in self._norms_of_kept.get(flat) or self._norms(flat.gradient)]
         return torch.stack(norms).square().sum() if norms else self._transport.empty([], torch.float32).zero_()
+
+    @contextmanager
+    def keeping_gradients(self) -> Iterator[None]:
+        """Around the passes before a `step`. Streamed blocks' gradients add up on the host."""
+
+        def keep(flat: FlatParameter) -> None:
+            assert self.streamed
+            self._norms_of_kept[flat] = self._norms(self.streamed.keep_gradient(flat))
+
+        with _on_gradient((flat for flat in self.flats if flat.home), keep):
+            yield
 
     def step(self, multiplier: float, norm: float, loss_scale: float = 1.0) -> float:
         """`norm` is the unscaled gradient's. Returns the denoiser's rate in effect."""
@@ -68,6 +93,11 @@ class Updater:
             rate = self._rule.step(rate)
         for flat in self.flats:
             self._update(flat, multiplier, factor)
+        if self.streamed:
+            for flat in self.streamed.with_kept_gradients():
+                self._update(flat, multiplier, factor)
+            self.streamed.settle()
+            self.clear_gradients()
         return rate
 
     @contextmanager
@@ -75,23 +105,29 @@ class Updater:
         """Updates each weight, and frees its gradient, as that arrives. Yields the gradients' squared norms."""
         squares: list[Tensor] = []
 
-        def update(flat: FlatParameter, parameter: Any) -> None:
+        def update(flat: FlatParameter) -> None:
+            assert flat.gradient is not None
             squares.append(self.squared_norm([flat]))
             # Nothing can be skipped without waiting for the device, so a bad gradient is made to count as none.
-            parameter.grad.masked_fill_(~squares[-1].isfinite(), 0)
+            flat.gradient.masked_fill_(~squares[-1].isfinite(), 0)
+            if self.streamed and flat.home:
+                self.streamed.bring(flat)
             self._update(flat, multiplier, 1.0)
 
         self.count += 1
-        hooks = [flat.first.register_post_accumulate_grad_hook(partial(update, flat)) for flat in self.flats]
-        try:
+        if self.streamed:
+            self.streamed.prefetch_for_backward()
+        with _on_gradient(self.flats, update):
             yield squares
-        finally:
-            for hook in hooks:
-                hook.remove()
+        if self.streamed:
+            self.streamed.settle()
 
     def clear_gradients(self) -> None:
         for flat in self.flats:
             flat.clear_gradient()
+        self._norms_of_kept.clear()
+        if self.streamed:
+            self.streamed.clear_gradients()
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -102,8 +138,19 @@ class Updater:
         finally:
             self._swap_average()
 
+    def named_weights(self) -> dict[str, Tensor]:
+        """The parameters' values where they are kept between steps, which for streamed blocks is the host."""
+        on_host = {flat.name: flat.home.first for flat in self.flats if flat.home}
+        return {**self.parameters, **on_host}
+
     def named_state(self) -> dict[str, Tensor]:
-        return {name: state for flat in self.flats for name, state in flat.named_state()}
+        return {name: state for flat in self.flats for name, state in flat.at_rest.named_state()}
+
+    def prepare_to_overwrite(self) -> None:
+        """Before anything is written into `named_weights` or `named_state`."""
+        if self.streamed:
+            self.streamed.forget()
+            self._transport.finish()
 
     @property
     def scalars(self) -> dict[str, Any]:
@@ -114,21 +161,28 @@ class Updater:
         if isinstance(self._rule, Prodigy):
             self._rule.restore(scalars["prodigy"])
 
+    def _layout(self, flat: FlatParameter) -> StateLayout:
+        layout = state_layout(self._options.name, tuple(flat.first.shape), len(flat.values))
+        if self._ema:
+            layout["average"] = len(flat.values), flat.values.dtype
+        return layout
+
+    def _norms(self, gradient: Tensor | None) -> list[Tensor]:
+        if gradient is None:
+            return []
+        return [torch.linalg.vector_norm(chunk.float()) for chunk in gradient.split(self._transport.chunk_values)]
+
     @torch.no_grad()
     def _update(self, flat: FlatParameter, multiplier: float, factor: float) -> None:
         gradient, stored = flat.gradient, flat.values
         if gradient is None:
             return
-        peak_rate = self._options.text_encoder_lr if flat.is_text else self._options.lr
-        rate = multiplier * (peak_rate or 0.0) * flat.rate_ratio
         generator = None
         if stored.dtype != torch.float32:
             generator = torch.Generator(stored.device).manual_seed(derive_seed(self._seed, self.count, flat.name))
-        for span in self._spans(flat):
+        for span, change in self._changes(flat, gradient, multiplier, factor):
             values = stored[span].float()
-            if isinstance(self._rule, Adam):
-                scaled = gradient[span].float()
-                self._rule.update(flat, span, values, scaled if factor == 1 else scaled.mul_(factor), rate, self.count)
+            change(values)
             if self._ema:
                 # The decay starts low, so that a short run's average is not mostly the untrained weights.
                 decay = min(self._ema, (1 + self.count) / (10 + self.count))
@@ -139,16 +193,34 @@ class Updater:
                 round_into(stored[span], values, generator)
         flat.clear_gradient()
 
-    def _spans(self, flat: FlatParameter) -> Iterator[slice]:
-        count, size = len(flat.values), self._transport.chunk_values
-        return (slice(start, min(start + size, count)) for start in range(0, count, size))
+    def _changes(
+        self, flat: FlatParameter, gradient: Tensor, multiplier: float, factor: float
+    ) -> Iterator[tuple[slice, Change]]:
+        options = self._options
+        if isinstance(self._rule, Prodigy):  # which has changed all the weights already
+            return ((span, lambda values: None) for span in flat.spans(self._transport.chunk_values))
+        peak_rate, decay = options.lr, options.weight_decay
+        if flat.is_text:
+            peak_rate, decay = options.text_encoder_lr, options.text_encoder_weight_decay or 0.0
+        rate = multiplier * (peak_rate or 0.0) * flat.rate_ratio
+        return self._rule.changes(flat, gradient, Update(rate, decay, factor, self.count))
 
     def _swap_average(self) -> None:
         if not self._ema:
             return
-        for flat in self.flats:
-            for span in self._spans(flat):
+        self.prepare_to_overwrite()
+        for flat in (each.at_rest for each in self.flats):
+            for span in flat.spans(self._transport.chunk_values):
                 values, average = flat.values[span], flat.state["average"][span]
                 held = values.clone()
                 values.copy_(average)
                 average.copy_(held)
+
+
+@contextmanager
+def _on_gradient(flats: Iterable[FlatParameter], call: Callable[[FlatParameter], None]) -> Iterator[None]:
+    by_parameter = {flat.first: flat for flat in flats}
+    with ExitStack() as hooks:
+        for parameter in by_parameter:
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(lambda each: call(by_parameter[each])))
+        yield

@@ -298,7 +298,7 @@ class Prodigy(Section):
 class Optimizer(Section):
     """The optimizer and its schedule."""
 
-    name: Literal["adamw", "adamw8bit", "prodigy"] = key("adamw8bit", "Which optimizer.")
+    name: Literal["adamw", "adamw8bit", "adafactor", "prodigy"] = key("adamw8bit", "Which optimizer.")
     lr: PositiveFloat | None = key(None, "Default: 1e-4 for a LoRA, 2e-6 for a full fine-tune, 1 with Prodigy.")
     text_encoder_lr: PositiveFloat | None = key(None, "Default: half of `lr`. Prodigy has one rate for all.")
     lora_plus: PositiveFloat = key(1.0, "LoRA+: the up matrices' rate, as a multiple of the rest's; 16 is usual.")
@@ -313,14 +313,17 @@ class Optimizer(Section):
     eps: PositiveFloat = key(1e-8, "Adam's epsilon.")
     weight_decay: NonNegativeFloat = key(0.01, "Weight decay.")
     text_encoder_weight_decay: NonNegativeFloat | None = key(None, "Default: `weight_decay`.")
-    max_grad_norm: NonNegativeFloat = key(1.0, "Limit the gradient to this norm; 0 for no limit.")
+    max_grad_norm: NonNegativeFloat | None = key(
+        None,
+        "Limit the gradient to this norm; 0 for no limit. Default: 1, or 0 with Adafactor.",
+    )
     prodigy: Prodigy = key(Prodigy(), "Prodigy's own settings.")
 
     @model_validator(mode="after")
     def _rate_suits_the_optimizer(self) -> Self:
         if self.name != "prodigy":
             if self.lr is not None and self.lr >= LOWEST_PRODIGY_RATE:
-                raise ValueError(f"lr {self.lr:g} would wreck the weights under AdamW; try 1e-4, or `name: prodigy`")
+                raise ValueError(f"lr {self.lr:g} would wreck the weights; try 1e-4, or `name: prodigy`")
         elif self.lr is not None and self.lr < LOWEST_PRODIGY_RATE:
             raise ValueError(f"Prodigy multiplies its own estimate by lr, so {self.lr:g} would learn nothing; use 1")
         elif self.text_encoder_lr not in (None, self.lr or 1.0):
@@ -391,8 +394,8 @@ class Memory(Section):
     cache_latents: Auto | bool = key("auto", "Encode pictures once, before training.")
     cache_text: Auto | bool = key("auto", "Encode captions once, before training.")
     precompute_modulation: Auto | bool = key("auto", "Keep a transformer's modulation layers off the card.")
-    streamed_blocks: Literal["auto", "all"] | NonNegativeInt = key("auto", "Frozen blocks that live on the host.")
-    stream_from: Literal["auto", "ram", "disk"] = key("auto", "`disk` reads streamed blocks from the weight files.")
+    streamed_blocks: Literal["auto", "all"] | NonNegativeInt = key("auto", "Blocks that live on the host.")
+    stream_from: Literal["auto", "ram", "disk"] = key("auto", "`disk` reads frozen blocks from the weight files.")
     stream_text_encoder: Auto | bool = key("auto", "Pass frozen text encoders through the card block by block.")
     offload_activations: Auto | bool = key("auto", "Keep checkpointed blocks' inputs on the host.")
     compact_weights: Auto | bool = key("auto", "Under fp32, leave frozen weights in their files' 16 bits.")

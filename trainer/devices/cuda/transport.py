@@ -1,4 +1,4 @@
-"""Copies between pinned memory and a card, on a stream of their own."""
+"""Copies between pinned memory and a card, on a stream for each direction."""
 
 import weakref
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ class CudaTransport(Transport):
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._can_pin = device, True
-        self._side = torch.cuda.Stream(device)
+        self._inward, self._outward = torch.cuda.Stream(device), torch.cuda.Stream(device)
         # A copy with pageable memory blocks its caller, which should be queueing kernels meanwhile.
         self._copier = ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,))
 
@@ -48,14 +48,18 @@ class CudaTransport(Transport):
         pending = self._copier.submit(self._copy_aside, copies, free)
         return lambda: torch.cuda.current_stream(self.device).wait_event(pending.result())
 
+    def finish(self) -> None:
+        torch.cuda.synchronize(self.device)
+
     def _copy_aside(self, copies: Copies, free: torch.cuda.Event) -> torch.cuda.Event:
-        with torch.cuda.stream(self._side):
-            self._side.wait_event(free)
+        side = self._outward if any(source.is_cuda for _, source in copies) else self._inward
+        with torch.cuda.stream(side):
+            side.wait_event(free)
             for destination, source in copies:
                 self._copy_in(destination, source)
                 if destination.is_cuda:  # it may be dropped unread, as after running out of memory
-                    destination.record_stream(self._side)
-            return self._side.record_event()
+                    destination.record_stream(side)
+            return side.record_event()
 
     def _copy_in(self, destination: Tensor, source: Tensor) -> Tensor:
         if source.is_cpu:

@@ -1,0 +1,131 @@
+"""Full fine-tunes whose blocks live on the host, through a transport that delays copies and poisons their targets."""
+
+import functools
+import json
+
+import pytest
+import torch
+from harness import assert_identical, learned, photos, run
+from late_transport import LateTransport
+
+from trainer.errors import Failure
+from trainer.memory import streaming
+from trainer.optim.streamed import StreamedFlats
+
+BF16 = {"precision": "bf16", "master_weights": "bf16"}
+IN_BACKWARD = {"step_in_backward": True}
+JOBS = {
+    "adafactor": ("flux1-dev", {"name": "adafactor"}, IN_BACKWARD | BF16, {}),
+    "8-bit": ("flux1-dev", {"name": "adamw8bit", "max_grad_norm": 0}, IN_BACKWARD, {"ema": 0.5}),
+    "autocast": ("flux1-dev", {"name": "adafactor"}, IN_BACKWARD | {"precision": "bf16"}, {}),
+    "clipped": ("flux1-dev", {"max_grad_norm": 0.01}, {"micro_batch": 1}, {"ema": 0.5}),
+    "unet": ("sdxl", {"name": "adafactor"}, IN_BACKWARD, {"text_encoder": True}),
+    "accumulating unet": ("sd15", {"name": "adafactor"}, {"micro_batch": 1}, {}),
+}
+
+
+@pytest.fixture(scope="module")
+def trained(tiny, tmp_path_factory):
+    subjects = photos(tmp_path_factory.mktemp("sks"), 2)
+
+    def train(job, output=None, steps=3, transport=LateTransport, **memory):
+        family, optimizer, numerics, options = JOBS[job]
+        sections = {
+            "method": "full",
+            "optimizer": optimizer,
+            "memory": numerics | memory,
+            "train": {"batch_size": 2, "steps": steps, "save_every": 2, **options},
+            "samples": {"prompts": ["a"], "steps": 1, "every": 2},
+        }
+        output = output or tmp_path_factory.mktemp("run")
+        return run(tiny(family), subjects, output, transports=lambda device: transport(), **sections)
+
+    train.resident = functools.cache(train)
+    return train
+
+
+@pytest.mark.parametrize(
+    ("job", "memory"),
+    [
+        ("adafactor", {"streamed_blocks": 1}),
+        ("adafactor", {"streamed_blocks": 2, "checkpointing": 2}),
+        ("adafactor", {"streamed_blocks": "all", "checkpointing": "all", "offload_activations": True}),
+        ("8-bit", {"streamed_blocks": "all"}),
+        ("clipped", {"streamed_blocks": "all", "checkpointing": 3}),
+        pytest.param("autocast", {"streamed_blocks": "all", "checkpointing": 2}, marks=pytest.mark.slow),
+        pytest.param("unet", {"streamed_blocks": "all", "checkpointing": 5}, marks=pytest.mark.slow),
+        pytest.param("accumulating unet", {"streamed_blocks": 7}, marks=pytest.mark.slow),
+    ],
+)
+def test_streamed_blocks_train_exactly_as_resident_ones(trained, tiny, job, memory):
+    resident = trained.resident(job, checkpointing=memory.get("checkpointing", 0))
+    assert learned(resident, tiny(JOBS[job][0])) > 0
+    assert_identical(resident, trained(job, **memory))
+
+
+@pytest.mark.parametrize(("job", "first", "then"), [("adafactor", "all", 0), ("8-bit", 0, "all"), ("clipped", 4, 5)])
+def test_a_run_resumes_to_the_same_weights_with_other_blocks_streamed(trained, tmp_path, job, first, then):
+    trained(job, tmp_path, steps=2, streamed_blocks=first)
+    resumed = trained(job, tmp_path, streamed_blocks=then)
+    assert json.loads((tmp_path / "summary.json").read_text())["memory"]["streamed_blocks"] == then
+    assert_identical(trained.resident(job, checkpointing=0), resumed)
+
+
+def without_sending_back(monkeypatch):
+    monkeypatch.setattr(streaming.Streamer, "_send_back", lambda self: None)
+
+
+def refilling_a_slot_that_is_still_being_sent_back(monkeypatch):
+    prefetch = streaming.Streamer.prefetch
+
+    def hasty(self, index):
+        slot = self._slot_of(index)
+        late = self._copying.pop(slot, None) if self._holding.get(slot) != index else None
+        prefetch(self, index)
+        if late:
+            late()
+
+    monkeypatch.setattr(streaming.Streamer, "prefetch", hasty)
+
+
+def without_waiting_at_the_end_of_a_step(monkeypatch):
+    monkeypatch.setattr(StreamedFlats, "settle", lambda self: None)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [without_sending_back, refilling_a_slot_that_is_still_being_sent_back, without_waiting_at_the_end_of_a_step],
+)
+def test_these_tests_catch_a_careless_streamer(trained, monkeypatch, fault):
+    resident = trained.resident("adafactor", checkpointing=0)
+    fault(monkeypatch)
+    with pytest.raises((AssertionError, Failure)):
+        assert_identical(resident, trained("adafactor", streamed_blocks="all"))
+
+
+def test_copies_in_both_directions_are_in_flight_while_a_block_computes(trained):
+    class Watched(LateTransport):
+        in_flight, seen, slots = [], set(), set()
+
+        def empty(self, shape, dtype):
+            tensor = super().empty(shape, dtype)
+            self.slots.add(tensor.data_ptr())
+            return tensor
+
+        def host_empty(self, shape, dtype, pinned=False):
+            tensor = super().host_empty(shape, dtype)
+            self.slots.discard(tensor.data_ptr())
+            return tensor
+
+        def start(self, copies):
+            wait, direction = super().start(copies), "in" if copies[0][0].data_ptr() in self.slots else "out"
+            self.in_flight.append(direction)
+            return lambda: (wait(), self.in_flight.remove(direction))
+
+    def note(module, inputs, output):
+        if isinstance(module, torch.nn.Linear):
+            Watched.seen.add(frozenset(Watched.in_flight))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        trained("adafactor", steps=1, transport=Watched, streamed_blocks="all", checkpointing="all")
+    assert {"in", "out"} in Watched.seen
