@@ -167,7 +167,7 @@ def _pictures(
         if isinstance(found, str):
             findings.problems.append(f"{entry.name} {found}.")
             continue
-        if mask and (problem := _mask_problem(found, mask)):
+        if mask and (problem := mask_problem(found, mask)):
             findings.problems.append(f"The mask of {entry.name} {problem}.")
         content = digest(found.digest, mask.digest) if isinstance(mask, Facts) else found.digest
         size = found.width, found.height
@@ -205,7 +205,8 @@ def _readable(
     return readable
 
 
-def _mask_problem(picture: Facts, mask: Facts | str) -> str | None:
+def mask_problem(picture: Facts, mask: Facts | str) -> str | None:
+    """What is wrong with a picture's mask, in words that follow the mask's name."""
     if isinstance(mask, str):
         return mask
     if abs(math.log(mask.width * picture.height / (mask.height * picture.width))) > _MASK_ASPECT_TOLERANCE:

@@ -34,6 +34,8 @@ class Entry:
     prompt: str | None
     repeats: int
     references: tuple[Reference, ...] = ()
+    caption_file: str | None = None
+    """The path of the file or table that a folder keeps its caption in."""
 
 
 @dataclass(frozen=True, slots=True)

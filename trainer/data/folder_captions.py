@@ -10,11 +10,11 @@ from trainer.data import captions, metadata
 from trainer.data.conventions import Contents
 from trainer.data.example import Findings
 from trainer.data.matching import Companions, Matches, match_by_name
-from trainer.data.walk import shown, some, stem, suffix
+from trainer.data.walk import MayRead, anywhere, shown, some, stem, suffix
 from trainer.errors import BadInput
 
 # Stands in for a caption whose problem has been reported, so that the picture is not also called uncaptioned.
-_REPORTED = "?"
+REPORTED = "?"
 # kohya's face cropper adds the face's place to a picture's name, and not to its caption's.
 _FACE_POSITION = re.compile(r"(_\d+){4}$")
 _FOLDER_DEFAULT = "default.txt"
@@ -27,7 +27,16 @@ def holds_captions(name: str) -> bool:
 
 
 class FolderCaptions:
-    def __init__(self, root: Path, contents: Contents, column: str | None, lines: str, findings: Findings) -> None:
+    def __init__(
+        self,
+        root: Path,
+        contents: Contents,
+        column: str | None,
+        lines: str,
+        findings: Findings,
+        may_read: MayRead = anywhere,
+    ) -> None:
+        self._may_read = may_read
         self._root, self._column, self._lines, self._findings = root, column, lines, findings
         self._pictures, self._files = list(contents.pictures), contents.others
         self._found: dict[str, str] = {}
@@ -36,6 +45,8 @@ class FolderCaptions:
         self.listed: set[str] = set()
         """The pictures that have a row in a table."""
         self.used_files: set[str] = set()
+        self.origins: dict[str, str] = {}
+        """By picture, the path of the file that its caption is in."""
 
     def read(self, tables_first: bool = False) -> dict[str, str]:
         """The caption of each picture that has one. A file beside the picture comes before a table's row."""
@@ -58,11 +69,13 @@ class FolderCaptions:
     def _uncaptioned(self) -> list[str]:
         return [picture for picture in self._pictures if picture not in self._found]
 
-    def _give(self, picture: str, caption: str) -> None:
-        if caption:
-            self._found.setdefault(picture, caption)
-        else:
+    def _give(self, picture: str, caption: str, origin: str | None = None) -> None:
+        if not caption:
             self._empty.add(picture)
+        elif picture not in self._found:
+            self._found[picture] = caption
+            if origin:
+                self.origins[picture] = origin
 
     def _read_caption_files(self) -> None:
         beside: set[str] = set()
@@ -95,10 +108,10 @@ class FolderCaptions:
         self.used_files.add(name)
         if picture not in self._found:
             try:
-                self._give(picture, captions.read_caption(Path(self._files[name]), self._lines))
+                self._give(picture, captions.read_caption(Path(self._files[name]), self._lines), self._files[name])
             except BadInput as error:
                 self._report(error, name)
-                self._give(picture, _REPORTED)
+                self._give(picture, REPORTED, self._files[name])
 
     def _read_json_files(self) -> None:
         """`a.json` beside `a.jpg`. Photo libraries and labelling tools write such files too, without a caption."""
@@ -113,10 +126,10 @@ class FolderCaptions:
                 if picture in self._found or not _names_a_column(_start_of(self._files[name]), self._column):
                     continue
                 try:
-                    self._give(picture, _json_caption(Path(self._files[name]), wanted, self._lines))
+                    self._give(picture, _json_caption(Path(self._files[name]), wanted, self._lines), self._files[name])
                 except BadInput as error:
                     self._report(error, name)
-                    self._give(picture, _REPORTED)
+                    self._give(picture, REPORTED, self._files[name])
 
     def _read_named_tables(self) -> None:
         given: dict[str, tuple[str, str]] = {}
@@ -171,7 +184,7 @@ class FolderCaptions:
         """A dataset's table often lies beside its folder of pictures. Only rows that lead into that folder count."""
         folder = Path(os.path.abspath(self._root))
         for table in (folder.parent / name for name in metadata.NAMES):
-            if not self._uncaptioned() or not os.path.isfile(table):
+            if not self._uncaptioned() or not self._may_read(str(table)) or not os.path.isfile(table):
                 continue
             try:
                 rows, _ = metadata.read_metadata(table, self._column, self._lines)
@@ -179,7 +192,7 @@ class FolderCaptions:
                 continue
             for picture in self._uncaptioned():
                 if caption := rows.get(f"{folder.name}/{picture}"):
-                    self._give(picture, caption)
+                    self._give(picture, caption, str(table))
                     self._findings.notes.append(f"Captions are read from the {table.name} beside {folder.name}/.")
 
     def _use_table(self, table: str, rows: dict[str, str], problems: list[str]) -> dict[str, str]:
@@ -200,7 +213,7 @@ class FolderCaptions:
         self._lost_rows += [(table, row) for row in matches.unmatched]
         self.listed.update(row_of)
         for picture, row in row_of.items():
-            self._give(picture, rows[row])
+            self._give(picture, rows[row], self._files[table])
         if problems:
             self._findings.problems += [f"{self._shown(table)}, {problem}." for problem in problems]
             self._excuse(table)
@@ -213,7 +226,7 @@ class FolderCaptions:
 
     def _excuse(self, table: str) -> None:
         for picture in self._near(table):
-            self._give(picture, _REPORTED)
+            self._give(picture, REPORTED)
 
     def _report_doubts(self, matches: Matches, titles: dict[str, str]) -> None:
         for path, pictures in matches.ambiguous.items():
@@ -228,7 +241,7 @@ class FolderCaptions:
                 self._findings.problems.append(f"{self._shown(picture)} fits {rivals}. Keep one.")
         for pictures in matches.ambiguous.values():
             for picture in pictures:
-                self._give(picture, _REPORTED)
+                self._give(picture, REPORTED)
 
     def _report_lost_rows(self) -> None:
         """A row without a picture is harmless, unless a picture without a row may be the one that it meant."""

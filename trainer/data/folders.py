@@ -11,7 +11,7 @@ from trainer.data.masks import find_masks
 from trainer.data.pictures import StoredFile, StoredMask
 from trainer.data.references import find_references
 from trainer.data.repeats import FolderNames
-from trainer.data.walk import is_picture, shown, walk
+from trainer.data.walk import MayRead, anywhere, is_picture, shown, walk
 from trainer.recipe.schema import Data, Source
 
 
@@ -26,11 +26,20 @@ class Folder:
     masks: dict[str, StoredMask]
     listed: set[str]
     """The pictures that have a row in a table."""
+    caption_files: dict[str, str]
 
     @classmethod
-    def read(cls, root: Path, contents: Contents, source: Source, data: Data, findings: Findings) -> "Folder":
+    def read(
+        cls,
+        root: Path,
+        contents: Contents,
+        source: Source,
+        data: Data,
+        findings: Findings,
+        may_read: MayRead = anywhere,
+    ) -> "Folder":
         pictures = list(contents.pictures)
-        reader = FolderCaptions(root, contents, source.caption_column, data.caption_lines, findings)
+        reader = FolderCaptions(root, contents, source.caption_column, data.caption_lines, findings, may_read)
         captions = reader.read(tables_first=source.dataset is not None) if source.captions else {}
         for name, role in contents.left_out.items():
             findings.skipped.append(f"{shown(root, name)} ({role})")
@@ -38,7 +47,7 @@ class Folder:
             if not holds_captions(name) and name not in reader.used_files:
                 findings.skipped.append(f"{shown(root, name)} (not a picture)")
         masks = find_masks(pictures, contents.masks, source.masks, findings) if data.masked_loss else {}
-        return cls(root, pictures, contents, captions, masks, reader.listed)
+        return cls(root, pictures, contents, captions, masks, reader.listed, reader.origins)
 
     def entry(self, picture: str, prompt: str | None, repeats: int) -> Entry:
         return Entry(
@@ -48,14 +57,17 @@ class Folder:
             caption=self.captions.get(picture),
             prompt=prompt,
             repeats=repeats,
+            caption_file=self.caption_files.get(picture),
         )
 
 
-def list_folder(source: Source, data: Data, excluded: Collection[Path], findings: Findings) -> list[Entry]:
+def list_folder(
+    source: Source, data: Data, excluded: Collection[Path], findings: Findings, may_read: MayRead = anywhere
+) -> list[Entry]:
     """The subject's pictures under `source.images`, in name order."""
     root = source.images
     assert root is not None
-    files = walk(root, excluded, findings)
+    files = walk(root, excluded, findings, may_read)
     if not source.subfolders:
         inner = {name.partition("/")[0] for name in files if "/" in name and is_picture(name)}
         findings.skipped += [f"{shown(root, name)}/ (the source has `subfolders: false`)" for name in sorted(inner)]
@@ -63,7 +75,7 @@ def list_folder(source: Source, data: Data, excluded: Collection[Path], findings
     contents = sort_out(files)
     leave_out_samples(contents)
     findings.class_folders += [root / name for name in contents.class_folders]
-    folder = Folder.read(root, contents, source, data, findings)
+    folder = Folder.read(root, contents, source, data, findings, may_read)
     words = f"{source.prompt or ''} {data.trigger or ''}"
     named = folder.pictures if source.folder_names else []
     names = FolderNames(root, named, folder.captions, words, expected=source.prompt is None)

@@ -1,16 +1,19 @@
 """A picture resized to cover its bucket, cropped to it and perhaps mirrored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image, ImageColor
 
+from trainer.data.buckets import Bucket
 from trainer.data.example import Example, Stored
 from trainer.data.pictures import Decoded, Unreadable, decode
 from trainer.errors import BadInput
 from trainer.recipe.schema import Data
 
 Crop = tuple[float, float] | None
+
+_BRIGHTNESS_OUTSIDE_MASK = 0.25
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,20 @@ def frame(example: Example, data: Data, flip: bool = False, crop: Crop = None) -
     if mask is None:
         return Framed(pixels, np.full(pixels.shape[:2], 255, np.uint8))
     return Framed(pixels, fitted(mask, Image.Resampling.BILINEAR))
+
+
+def thumbnail(example: Example, data: Data, long_side: int) -> Image.Image:
+    """The picture as it is trained, but smaller, and dark where its mask leaves it out."""
+    # A smaller bucket of the same shape has the same crop, and is quicker to decode for.
+    bucket = example.bucket
+    shrink = min(1.0, long_side / max(bucket.width, bucket.height))
+    small = Bucket(max(1, round(bucket.width * shrink)), max(1, round(bucket.height * shrink)))
+    framed = frame(replace(example, bucket=small), data)
+    pixels = framed.pixels
+    if framed.mask is not None:
+        brightness = np.interp(framed.mask, (0, 255), (_BRIGHTNESS_OUTSIDE_MASK, 1))
+        pixels = (pixels * brightness[..., None]).astype(np.uint8)
+    return Image.fromarray(pixels)
 
 
 def crop_offset(example: Example, flip: bool = False, crop: Crop = None) -> tuple[int, int]:

@@ -69,6 +69,20 @@ class Index:
                     advance()
         return results
 
+    def recall(self, stored: Stored) -> Facts | None:
+        """Its facts, if it has not changed since they were learned. Raises OSError if it is gone."""
+        place, stamp = stored.identity()
+        known_stamp, facts = self._known.get(place, (None, None))
+        return facts if known_stamp == stamp else None
+
+    def learn(self, stored: Stored) -> Facts | str:
+        """Decodes one picture on the caller's thread, and reports no progress. Raises OSError if it is gone."""
+        place, stamp = stored.identity()
+        facts = _inspect(stored)
+        if isinstance(facts, Facts):
+            self._known[place], self._has_news = (stamp, facts), True
+        return facts
+
     def save(self) -> None:
         """Writes the index into the cache folder, if anything was learned."""
         if not self._has_news:

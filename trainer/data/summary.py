@@ -145,12 +145,12 @@ def summarize(
         held_out=len(held_out),
         with_references=sum(bool(picture.examples[0].references) for picture in subjects),
         unaligned=list(dict.fromkeys(r.name for e in examples for r in e.references if r.size != e.size)),
-        upscaled=[picture.name for picture in subjects if any(map(_is_upscaled, picture.examples))],
+        upscaled=[picture.name for picture in subjects if any(map(is_upscaled, picture.examples))],
         duplicates=[names for names in copies.values() if len(names) > 1],
         skipped=list(dict.fromkeys(findings.skipped)),
         notes=notes,
     )
 
 
-def _is_upscaled(example: Example) -> bool:
+def is_upscaled(example: Example) -> bool:
     return example.size[0] < example.bucket.width or example.size[1] < example.bucket.height

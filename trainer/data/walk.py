@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from trainer import run_files
@@ -11,8 +11,15 @@ from trainer.data.example import Findings
 
 _CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__", "icon\r"})
 
+MayRead = Callable[[str], bool]
+"""Asked of each path that could lead out of a folder, such as a link."""
 
-def walk(root: Path, excluded: Collection[Path], findings: Findings) -> dict[str, str]:
+
+def anywhere(path: str) -> bool:
+    return True
+
+
+def walk(root: Path, excluded: Collection[Path], findings: Findings, may_read: MayRead = anywhere) -> dict[str, str]:
     """Each file's real path by its path from `root`, in an order and spelling that is the same on every system."""
     files: dict[str, str] = {}
     shut_out = {os.path.realpath(folder) for folder in excluded}
@@ -28,7 +35,9 @@ def walk(root: Path, excluded: Collection[Path], findings: Findings) -> dict[str
             if entry.name.startswith(".") or entry.name.lower() in _CLUTTER:
                 continue
             name = prefix + unicodedata.normalize("NFC", entry.name)
-            if not os.path.isdir(entry):
+            if entry.is_symlink() and not may_read(entry.path):
+                findings.notes.append(f"{shown(root, name)} is a link that leads elsewhere, and is not read here.")
+            elif not os.path.isdir(entry):
                 if name in files:  # Two names can differ in nothing but their Unicode form.
                     name = f"{name[: -len(suffix(name))]} (2){suffix(name)}"
                 files[name] = entry.path

@@ -1,21 +1,16 @@
 """The training pictures as the model sees them, for the report. They are never uploaded."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import numpy as np
-from PIL import Image
-
-from trainer.data.buckets import Bucket
 from trainer.data.catalog import Catalog
 from trainer.data.example import Example
-from trainer.data.framing import frame
+from trainer.data.framing import thumbnail
 from trainer.errors import BadInput
 from trainer.publish.samples import data_address
 from trainer.recipe.schema import Data
 
 MOST_SHOWN = 60
 _LONG_SIDE = 224
-_BRIGHTNESS_OUTSIDE_MASK = 0.25
 
 
 @dataclass(frozen=True)
@@ -49,12 +44,4 @@ def previews(catalog: Catalog, data: Data) -> Previews:
 
 
 def _thumbnail(example: Example, data: Data) -> str:
-    """A smaller bucket of the same shape has the same crop, and is quicker to decode for."""
-    bucket = example.bucket
-    shrink = min(1.0, _LONG_SIDE / max(bucket.width, bucket.height))
-    framed = frame(replace(example, bucket=Bucket(round(bucket.width * shrink), round(bucket.height * shrink))), data)
-    pixels = framed.pixels
-    if framed.mask is not None:
-        brightness = np.interp(framed.mask, (0, 255), (_BRIGHTNESS_OUTSIDE_MASK, 1))
-        pixels = (pixels * brightness[..., None]).astype(np.uint8)
-    return data_address(Image.fromarray(pixels))
+    return data_address(thumbnail(example, data, _LONG_SIDE))
