@@ -26,13 +26,13 @@ def disk_needs(work: Workload, settings: Settings, estimator: Estimator | None) 
     if settings.cache_latents:
         needs["latent cache"] = work.pictures * latent * (2 if recipe.data.flip else 1)
     if estimator:
-        trained, train = estimator.trained_bytes, recipe.train
+        trained, train = estimator.trained.weights, recipe.train
         kept = min(-(-train.steps // train.save_every), (train.keep_checkpoints or train.steps) + 1)
         rounds = train.steps // recipe.samples.every + 1
         sampled = recipe.samples.count * sum(each.width * each.height for each in work.prompt_samplings)
         pixels = work.missing_priors * work.bucket.area + rounds * sampled
         needs["download"] = sum(_component_bytes(work, name) for name in work.absent)
-        needs["checkpoints"] = int(kept * trained * estimator.state_per_byte)
+        needs["checkpoints"] = kept * estimator.trained.between_steps
         needs["output"] = 2 * trained + pixels * _PNG_BYTES_PER_PIXEL
         if recipe.method == "lora":
             padding, values = _padding_values(work), trained // _TRAINED_VALUE_BYTES

@@ -57,7 +57,7 @@ def options_for(work: Workload, target: Target) -> Options:
         "keep_attention": [False, True],
         "offload_activations": [False, True],
         "precompute_modulation": [False, True],
-        "stream_from": ["ram", "disk"],
+        "stream_from": ["ram"] if is_full else ["ram", "disk"],
         "compact_weights": [False, True]
         if card.backend.is_fastest_in_fp32 and stored_small
         else [stored_small or encoders_small],
@@ -84,6 +84,9 @@ def options_for(work: Workload, target: Target) -> Options:
     if pins.get("cache_latents") and recipe.data.random_crop:
         options.values["cache_latents"] = [False]
         options.notes.append("memory.cache_latents is off: a random crop differs at every step.")
+    if is_full and pins.get("stream_from") == "disk":
+        options.values["stream_from"] = ["ram"]
+        options.notes.append("memory.stream_from is ram: trained blocks cannot be read from the model's files.")
     if pins.get("cuda_graphs"):
         options.values |= {"offload_activations": [False], "shard": [False]}
     if precision == "fp16" and family.overflows_fp16:
@@ -95,6 +98,14 @@ def options_for(work: Workload, target: Target) -> Options:
     if family.training_caveat:
         options.notes.append(family.training_caveat)
     return options
+
+
+def against_streaming(work: Workload) -> str | None:
+    if work.recipe.method != "full":
+        return None
+    if work.recipe.optimizer.name == "prodigy":
+        return "Prodigy needs all trained weights at once"
+    return "several processes shard a full fine-tune instead" if work.processes > 1 else None
 
 
 def _against_stepping_in_backward(work: Workload, precision: str, pins: dict[str, Any]) -> str | None:
@@ -156,8 +167,8 @@ def _refuse_impossible(work: Workload, target: Target, pins: dict[str, Any], pre
     is_full = work.recipe.method == "full"
     if precision == "bf16" and not target.card.bf16:
         refuse("precision", f"the {target.card.name} has no bf16")
-    if is_full and pins.get("streamed_blocks"):
-        refuse("streamed_blocks", "only frozen blocks are streamed, and `method: full` has none")
+    if pins.get("streamed_blocks") and (reason := against_streaming(work)):
+        refuse("streamed_blocks", reason)
     if pins.get("quantize", "none") != "none" and (is_full or pins.get("stream_from") == "disk"):
         refuse("quantize", "`method: full` trains every weight" if is_full else "the files on disk are not quantised")
     if is_full and pins.get("master_weights") == "bf16" and (reason := _against_bf16_masters(work, precision)):

@@ -1,15 +1,16 @@
 """Finding the fastest training settings that the estimates say will fit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
 from trainer.memory.settings import Settings
 from trainer.preflight.planning.allowances import Need, need_of
-from trainer.preflight.planning.estimate import Estimator, StepEstimate, state_per_byte
-from trainer.preflight.planning.options import Options, pinned
+from trainer.preflight.planning.estimate import Estimator, StepEstimate
+from trainer.preflight.planning.options import Options, against_streaming, pinned
 from trainer.preflight.planning.target import Target
 from trainer.preflight.planning.timing import seconds
+from trainer.preflight.planning.trained_bytes import StreamedBytes, TrainedBytes
 from trainer.preflight.planning.tuned_path import COMPILED_BLOCKS, compiled_allowance
 from trainer.preflight.trace.probes import Probes
 from trainer.preflight.trace.traces import Traces
@@ -65,12 +66,15 @@ class Search:
         return best
 
     def floor(self, variant: Settings) -> int:
-        """Bytes that a step needs whatever else is chosen: the trained weights, their state and their gradients."""
+        """What the card must hold whatever else is chosen: the trained weights, state and gradients that RAM cannot."""
         if self._work.recipe.method != "full":
             return 0
-        trained = sum(self._traces.block_sizes(variant).trained.values())
-        copies = state_per_byte(self._work, variant) + (not variant.step_in_backward)
-        return int(trained * copies / (self._work.processes if variant.shard else 1))
+        held = TrainedBytes(self._work.recipe, variant, self._traces.block_sizes(variant)).during_a_step
+        if variant.shard:
+            return held // self._work.processes
+        if max(self._streamed_counts(variant)):
+            return held - max(self._target.ram - self._target.card.backend.process_ram, 0)
+        return held
 
     def need(self, usage: Usage, settings: Settings) -> Need:
         return need_of(usage, self._target, settings, self._work.processes)
@@ -98,12 +102,7 @@ class Search:
         block_sizes = estimator.probes.block_sizes
         everything = range(len(block_sizes.blocks) + 1)
         counts = options.values["checkpointing"] if "checkpointing" in self._pins else everything
-        can_stream = (
-            self._work.recipe.method == "lora"
-            and not (variant.shard or variant.cuda_graphs)
-            and "streamed_blocks" not in self._pins
-        )
-        streamed_counts = everything if can_stream else options.values["streamed_blocks"]
+        streamed_counts = self._streamed_counts(variant)
         leanest = variant.but(
             sample_batch=options.values["sample_batch"][-1], tile_samples=options.values["tile_samples"][-1]
         )
@@ -123,6 +122,11 @@ class Search:
                         placed = settings.but(precompute_modulation=precompute, stream_from=source)
                         yield self._least_streaming(placed, streamed_counts, estimator, step, sampling, target)
 
+    def _streamed_counts(self, variant: Settings) -> Sequence[int]:
+        if "streamed_blocks" in self._pins or variant.shard or variant.cuda_graphs or against_streaming(self._work):
+            return self._options.values["streamed_blocks"]
+        return range(len(self._traces.block_sizes(variant).blocks) + 1)
+
     def _is_pointless(self, settings: Settings) -> bool:
         extras = [
             key for key in ("keep_attention", "offload_activations") if getattr(settings, key) and key not in self._pins
@@ -135,19 +139,17 @@ class Search:
     def _least_streaming(
         self,
         settings: Settings,
-        counts: range | list[int],
+        counts: Sequence[int],
         estimator: Estimator,
         step: StepEstimate,
         sampling: Usage,
         target: Target,
     ) -> Candidate:
-        saving = estimator.trained_bytes * (estimator.state_per_byte + 1) if self._work.recipe.method == "lora" else 0
-        activations = {"activations": max(step.peak - step.gradient_bytes, 0)}
-
         def needs(count: int) -> tuple[int, int]:
             loaded, streamed = estimator.loaded(count, settings.precompute_modulation)
-            host = int(step.host_bytes + saving + (streamed if settings.stream_from == "ram" else 0))
-            training = Usage(loaded + step.peak, activations, step.convolution_bytes, host)
+            host = step.host_bytes + estimator.saving_bytes + (streamed.on_host if settings.stream_from == "ram" else 0)
+            peak, activations = estimator.peak(step, count)
+            training = Usage(loaded + peak, {"activations": activations}, step.convolution_bytes, host)
             sampled = Usage(loaded + sampling.tensor_bytes, {}, sampling.convolution_bytes, host)
             both = self.training_need(training, settings), self.need(sampled, settings)
             return max(need.device_bytes for need in both), max(need.host_bytes for need in both)
@@ -167,14 +169,18 @@ class Search:
         loaded, streamed = estimator.loaded(count, settings.precompute_modulation)
         return Candidate(settings, self._seconds(settings, estimator, step, streamed), *needs(count), loaded)
 
-    def _seconds(self, settings: Settings, estimator: Estimator, step: StepEstimate, streamed: int) -> float:
+    def _seconds(self, settings: Settings, estimator: Estimator, step: StepEstimate, streamed: StreamedBytes) -> float:
         work, passes = self._work, self._work.passes(settings.micro_batch)
-        exchanged = 2 * estimator.trained_bytes if work.processes > 1 else 0
+        exchanged = 2 * estimator.trained.weights if work.processes > 1 else 0
         if settings.shard:
-            exchanged += 2 * passes * (sum(estimator.probes.block_sizes.frozen.values()) + estimator.trained_bytes)
+            exchanged += 2 * passes * (sum(estimator.probes.block_sizes.frozen.values()) + estimator.trained.weights)
+        overlapped = 2 * passes * streamed.weights
+        if streamed.gradients:  # the update comes after the passes, with no arithmetic to hide its copies
+            overlapped += (2 * passes - 1) * streamed.gradients
+            exchanged += streamed.on_host
+        elif settings.step_in_backward:
+            overlapped += streamed.weights + 2 * streamed.state
         total = step.cost + Cost(bytes_copied=exchanged)
-        plain = seconds(
-            total, self._target.card, settings.precision, 2 * passes * streamed, settings.stream_from == "disk"
-        )
+        plain = seconds(total, self._target.card, settings.precision, overlapped, settings.stream_from == "disk")
         plain *= _MODULATION_OVERHEAD if settings.precompute_modulation else 1
         return plain * (_STEP_IN_BACKWARD_OVERHEAD if settings.step_in_backward else 1)

@@ -31,6 +31,7 @@ class BlockSizes:
     modulation: dict[str, int]
     """The part of `frozen` that precomputing takes off the card."""
     trained: dict[str, int]
+    trained_shapes: dict[str, list[tuple[int, ...]]]
     adapted: list[str]
     can_precompute: bool
     has_convolutions: bool
@@ -55,11 +56,13 @@ def measure_blocks(model: Model, changes: Changes, settings: Settings) -> BlockS
         denoiser, skeleton.sources, blocks, denoiser_layout(family, denoiser, changes, settings), Transport()
     )
     frozen, modulation, trained = (dict.fromkeys(slots, 0) for _ in range(3))
+    shapes: dict[str, list[tuple[int, ...]]] = {name: [] for name in slots}
     for name, items in slots.items():
         for item in items:
             nbytes = padded_bytes(item.tensor.nbytes)
             if getattr(item.owner, item.attribute).requires_grad:
                 trained[name] += nbytes
+                shapes[name].append(item.tensor.shape)
             else:
                 frozen[name] += nbytes
             if item.owner in modulating:
@@ -72,6 +75,7 @@ def measure_blocks(model: Model, changes: Changes, settings: Settings) -> BlockS
         frozen,
         modulation,
         trained,
+        shapes,
         [name for name, _ in adapted_layers(denoiser)],
         can_precompute,
         has_convolutions,

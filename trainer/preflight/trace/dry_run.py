@@ -32,7 +32,7 @@ from trainer.preflight.workload import Workload, blank_example
 from trainer.recovery import StopSignal
 
 _SCHEDULER_HISTORY = 4
-_COPIES_TO_CHECK_A_TENSOR = 1.75
+COPIES_TO_CHECK_A_TENSOR = 1.75
 """`isfinite` makes the absolute values and three masks."""
 
 
@@ -148,7 +148,7 @@ class DryTraining:
             with self.trainee.updater.averaged():
                 tensors = [*snapshot.weights.values(), *snapshot.state.values()]
                 largest = max(tensors, key=lambda tensor: tensor.nbytes).read()
-                transport.host_working(int(_COPIES_TO_CHECK_A_TENSOR * largest.nbytes))
+                transport.host_working(int(COPIES_TO_CHECK_A_TENSOR * largest.nbytes))
 
     def feed(self) -> Feed:
         networks, settings = self.trainee.networks, self.dry_run.settings

@@ -84,6 +84,8 @@ class Stage:
             modules.append(trainee.vae.module)
         for parameter in (parameter for module in modules for parameter in module.parameters()):
             tracer.label([parameter], "weights", share(parameter))
+        if trainee.updater.streamed:
+            tracer.label(trainee.updater.streamed.gradient_slots.values(), "gradients")
         for flat in trainee.updater.flats:
             tracer.label(flat.state.values(), "optimizer", share(flat.first))
             label_gradient(flat.first)

@@ -93,7 +93,7 @@ class TrialPasses:
         updater.clear_gradients()
         self._transport.generator.manual_seed(0)
         with ExitStack() as hooks:
-            if self._settings.step_in_backward:  # the plan has no room for all gradients at once
+            if self._settings.step_in_backward or updater.streamed:  # the card has no room for all gradients
                 for name, parameter in updater.parameters.items():
                     hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(sample_and_free, name)))
             loss = self._trainee.accumulate([rows], _FP16_LOSS_SCALE if self._settings.precision == "fp16" else 1.0)
