@@ -111,6 +111,7 @@ def denoiser_layout(family: Family, denoiser: nn.Module, changes: Changes, setti
         _trained_dtype(changes, settings),
         settings.compact_weights,
         settings.quantize,
+        settings.matmul,
         # Precomputing these reads them unquantised, and must not change the result.
         never_quantised=frozenset(family.modulation_layers(denoiser)),
     )

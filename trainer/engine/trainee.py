@@ -20,6 +20,7 @@ from trainer.engine.vae import Vae
 from trainer.families.parts.component import Fields
 from trainer.families.parts.references import reference_fields, references_in
 from trainer.families.parts.text_encoder import TextOptions
+from trainer.memory.eight_bit_layer import eight_bit_layers, multiplying_in_8_bits
 from trainer.memory.settings import Settings
 from trainer.models.model import Model
 from trainer.optim.updater import Updater
@@ -71,6 +72,9 @@ class Trainee:
         if self._layers and recipe.lora.drops_by_step:
             self._step_dropout = StepDropout(self._layers, recipe.lora, recipe.seed, transport)
         self._set_dropout(True)
+        self._eight_bit_layers = eight_bit_layers(self.networks.placed.module)
+        self.multiplies_in_8_bits = bool(self._eight_bit_layers)
+        """Only in training passes, which are what a run's trial proves."""
         self.run_pass: Callable[[Fields], Tensor] = self.forward_and_backward
         """The tuned path puts its own here."""
 
@@ -112,8 +116,9 @@ class Trainee:
         return (error.mean((1, 2, 3)) * batch["weight"]).sum()
 
     def forward_and_backward(self, batch: Fields) -> Tensor:
-        loss = self._loss(batch)
-        loss.backward(batch["loss_scale"])
+        with multiplying_in_8_bits(self._eight_bit_layers if self.multiplies_in_8_bits else ()):
+            loss = self._loss(batch)
+            loss.backward(batch["loss_scale"])
         return loss.detach()
 
     @contextmanager

@@ -28,6 +28,8 @@ class ExecutionPath:
     overlapped_copies: bool = False
     attention: str | None = None
     """The kernel to prefer. None leaves the choice to torch."""
+    matmul: bool = False
+    """Whether weights that are stored for 8-bit products are used in them. If not, they are expanded."""
     compile: bool = False
     channels_last: bool = False
     cuda_graphs: bool = False
@@ -48,6 +50,7 @@ class Tuner:
         if self._placed.streamer:
             self._placed.streamer.forget()
         self._transport.synchronous = not path.overlapped_copies
+        self._trainee.multiplies_in_8_bits = path.matmul
         if path.channels_last != self.path.channels_last:
             self._lay_out_convolutions(torch.channels_last if path.channels_last else torch.contiguous_format)
         for name, runner in self._placed.runners.items():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.devices.transport import Transport
-from trainer.memory import quantisation
+from trainer.memory import eight_bit, eight_bit_layer, quantisation
 from trainer.memory.blocks import Block
 from trainer.memory.linear import FrozenLinear
 from trainer.memory.loading import load_weight
@@ -35,6 +35,7 @@ class Layout:
     trained_dtype: torch.dtype = torch.float32
     compact: bool = False
     quantize: str = "none"
+    matmul: str = "exact"
     never_quantised: frozenset[str] = frozenset()
     streamed: frozenset[str] = frozenset()
     streams_trained: bool = False
@@ -134,6 +135,10 @@ def parameter_slots(
                 assert isinstance(owner, FrozenLinear)
                 owner.is_tail = name in tails
                 may_quantise = bool(block_name) and name not in layout.never_quantised
+                if may_quantise and layout.matmul != "exact" and eight_bit.suits(source.shape):
+                    parts = eight_bit_layer.convert(owner, source, layout.matmul, layout.dtype, transport)
+                    slots[block_name] += [ParameterSlot(owner, *part) for part in parts.items()]
+                    continue
                 owner.form, tensor = _stored_form(source, layout, may_quantise, transport)
                 if owner.form != "plain":
                     owner.register_parameter("weight", None)
@@ -149,7 +154,7 @@ def parameter_slots(
 def _stored_form(
     source: LazyTensor, layout: Layout, may_quantise: bool, transport: Transport
 ) -> tuple[str, LazyTensor]:
-    form = layout.quantize
+    form = layout.quantize if layout.matmul == "exact" else "none"
     if form != "none" and may_quantise and quantisation.can_quantise(source.shape):
 
         def read() -> Tensor:

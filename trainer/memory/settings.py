@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-LOSSLESS = {"quantize": "none", "master_weights": "fp32", "vae_tiling": False}
+LOSSLESS = {"quantize": "none", "matmul": "exact", "master_weights": "fp32", "vae_tiling": False}
 """The keys that change the numbers, besides the precision, at their exact values."""
 
 
@@ -36,6 +36,8 @@ class Settings:
     vae_tiling: bool = False
     precision: str = "fp32"
     quantize: str = "none"
+    matmul: str = "exact"
+    """If it is not exact, `quantize` is the same type."""
     master_weights: str = "fp32"
 
     @property

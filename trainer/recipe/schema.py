@@ -421,7 +421,12 @@ class Memory(Section):
     tile_samples: Auto | bool = key("auto", "Decode samples in tiles. The trained weights do not change.")
     vae_tiling: Auto | bool = key("auto", "Tile the VAE for training images and class images. Changes the numbers.")
     precision: Auto | Precision = key("auto", "The type of the arithmetic. Changes the numbers.")
-    quantize: Literal["auto", "none", "int8", "nf4"] = key("auto", "Quantise frozen blocks. Changes the numbers.")
+    quantize: Literal["auto", "none", "int8", "nf4", "fp8"] = key(
+        "auto", "Quantise frozen blocks. `fp8` is only for `matmul: fp8`. Changes the numbers."
+    )
+    matmul: Literal["auto", "exact", "int8", "fp8"] = key(
+        "auto", "Run the frozen blocks' products in 8 bits, for speed. It sets `quantize` too. Changes the numbers."
+    )
     master_weights: Literal["auto", "fp32", "bf16"] = key(
         "auto", "`method: full`: the trained weights' type. Changes the numbers."
     )

@@ -1,0 +1,128 @@
+"""A weight kept in 8 bits, in a form that both of a layer's products use as it is.
+
+The weight has a scale for each output, and activations and gradients get one for each token. Backward sums over the
+outputs, so there the weight's scales go into the gradient before it is rounded.
+
+In int8, one outlier channel would take all of a token's range. So the weight is stored rotated on both sides, and
+whatever meets it is rotated to match, which spreads each channel over a group. In fp8 a value has its own exponent, and
+rotating only spreads an outlier's rounding error, so nothing is rotated.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainer.memory.eight_bit_kernel import eight_bit_linear
+
+TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+_LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
+_GROUPS = (64, 16)
+_SMALLEST_ROW_SCALE = 2.0**-14
+"""fp16's smallest normal number."""
+_TINY = 1e-30
+
+
+class EightBitWeight(NamedTuple):
+    values: Tensor
+    row_scales: Tensor
+    """At most 1, and apart from `scale`, so that multiplying by either alone stays within fp16's range."""
+    scale: Tensor
+    rotation: Tensor | None
+
+    @classmethod
+    def unpacked(cls, packed: Tensor, kind: str, shape: tuple[int, int], rotation: Tensor | None) -> "EightBitWeight":
+        """Views of what `pack` gave."""
+        count = shape[0] * shape[1]
+        scales = packed[count:].view(torch.float32)
+        return cls(packed[:count].view(TYPES[kind]).view(shape), scales[:-1], scales[-1:], rotation)
+
+    def product(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+        output = self._times_values(_rotated(rows, self.rotation), self.values)
+        row_scales = self.row_scales.to(rows.dtype)
+        if bias is None:
+            output = output * row_scales
+        else:
+            output = torch.addcmul(_rotated(bias, self.rotation), output, row_scales)
+        return _rotated(output, self.rotation)
+
+    def input_gradient(self, gradient: Tensor) -> Tensor:
+        row_scales = self.row_scales.to(gradient.dtype)
+        to_rows = self._times_values(_rotated(gradient, self.rotation) * row_scales, self.values.T)
+        return _rotated(to_rows, self.rotation)
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        weight = _rotated(self.values.to(dtype).mul_(self.row_scales[:, None] * self.scale), self.rotation)
+        return _rotated_outputs(weight, self.rotation)
+
+    def _times_values(self, rows: Tensor, values: Tensor) -> Tensor:
+        dtype, peaks = rows.dtype, torch.linalg.vector_norm(rows, torch.inf, dim=1, keepdim=True)
+        token_scales = peaks.float().clamp_min_(_TINY) / _LARGEST[values.dtype]
+        rows = _scaled(rows, token_scales.reciprocal(), dtype)
+        rows = _rounded(rows, values.dtype)
+        return _scaled(eight_bit_linear(rows, values), token_scales * self.scale, dtype)
+
+
+def suits(shape: tuple[int, ...]) -> bool:
+    """The kernels take only such widths."""
+    return all(side % _GROUPS[-1] == 0 for side in shape)
+
+
+def packed_bytes(shape: tuple[int, ...]) -> int:
+    return shape[0] * shape[1] + 4 * (shape[0] + 1)
+
+
+def rotation_width(kind: str, shape: tuple[int, ...]) -> int | None:
+    if kind != "int8":
+        return None
+    return next(group for group in _GROUPS if all(side % group == 0 for side in shape))
+
+
+def hadamard(width: int) -> Tensor:
+    """Orthogonal, its own inverse, and exact in 16 bits. `width` is a power of 4.
+
+    All of its rows have one sum. Sylvester's has a row of ones, which would turn a group's mean into a new outlier.
+    """
+    four = matrix = 0.5 - torch.eye(4)
+    while len(matrix) < width:
+        matrix = torch.kron(matrix, four)
+    return matrix
+
+
+def pack(weight: Tensor, kind: str, rotation: Tensor | None) -> Tensor:
+    """One byte tensor: the values, then the fp32 scales."""
+    dtype, largest = TYPES[kind], _LARGEST[TYPES[kind]]
+    weight = _rotated(weight.to(torch.float32, copy=True), rotation)
+    weight = _rotated_outputs(weight, rotation)
+    peaks = torch.linalg.vector_norm(weight, torch.inf, dim=1)
+    peak = peaks.amax(0, keepdim=True).clamp_min(_TINY)
+    row_scales = (peaks / peak).clamp_min(_SMALLEST_ROW_SCALE).bfloat16().float()  # exact in any type of activations
+    scale = peak / largest
+    values = _rounded(weight.div_(row_scales[:, None] * scale).clamp_(-largest, largest), dtype)
+    return torch.cat([part.reshape(-1).view(torch.uint8) for part in (values, row_scales, scale)])
+
+
+def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """It may overwrite `values`."""
+    return values.to(dtype) if dtype.is_floating_point else values.round_().to(dtype)
+
+
+def _scaled(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Computed in fp32, with no fp32 copy."""
+    if torch.compiler.is_compiling():
+        return (values * scales).to(dtype)
+    return torch.mul(values, scales, out=values.new_empty(values.shape, dtype=dtype))
+
+
+def _rotated(values: Tensor, rotation: Tensor | None) -> Tensor:
+    """Along the last dimension, a group at a time."""
+    if rotation is None:
+        return values
+    return (values.reshape(-1, len(rotation)) @ rotation.to(values.dtype)).view(values.shape)
+
+
+def _rotated_outputs(weight: Tensor, rotation: Tensor | None) -> Tensor:
+    if rotation is None:
+        return weight
+    groups = weight.view(-1, len(rotation), weight.shape[1])
+    return torch.bmm(rotation.to(weight.dtype).expand(len(groups), -1, -1), groups).view(weight.shape)
