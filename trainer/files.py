@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -89,8 +89,8 @@ def sweep_partials(folder: Path) -> None:
         _remove(path)
 
 
-def user_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fitbooth"
+def user_cache(environment: Mapping[str, str] = os.environ) -> Path:
+    return Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fitbooth"
 
 
 def _hidden_beside(path: Path) -> Path:

@@ -19,11 +19,13 @@ from trainer.cli.sample import sample
 from trainer.cli.script import script
 from trainer.cli.terminal import show, write
 from trainer.cli.train import train
+from trainer.cli.ui import ui
 from trainer.devices.environment import configure_environment
 from trainer.errors import Failure
 from trainer.events import listening
 from trainer.files import is_disk_full
 from trainer.recovery import Stopped
+from trainer.ui.jobs.reporting import reporting_if_a_job
 
 app = typer.Typer(
     help="Train diffusion models on your own pictures, planned to fit your GPU.",
@@ -31,7 +33,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, preflight, init, sample, compare, export, bench, check, demo):
+for command in (train, preflight, init, sample, compare, export, bench, check, demo, ui):
     app.command()(command)
 app.command("import")(import_config)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(script)
@@ -55,7 +57,7 @@ def _options(
 def main() -> None:
     configure_environment()
     try:
-        with listening(show):
+        with listening(show), reporting_if_a_job():
             app(prog_name="fitbooth")
     except Exception as error:
         sys.exit(_explain(error))

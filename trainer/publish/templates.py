@@ -9,7 +9,7 @@ from trainer.text import printable
 
 
 def render(name: str, /, **values: object) -> str:
-    text = _environment().get_template(name).render(**values)
+    text = environment().get_template(name).render(**values)
     # A file name that is not Unicode arrives as lone surrogates.
     return text.encode(errors="replace").decode()
 
@@ -36,15 +36,15 @@ def _duration(seconds: float | None) -> str:
 
 
 @cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
+def environment() -> jinja2.Environment:
+    made = jinja2.Environment(
         loader=jinja2.PackageLoader("trainer.publish", "."),
         autoescape=jinja2.select_autoescape(["html.j2"]),
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(
+    made.filters.update(
         printable=printable,
         md=markdown_text,
         python=lambda text: repr(printable(text)),
@@ -52,4 +52,4 @@ def _environment() -> jinja2.Environment:
         duration=_duration,
         count="{:,}".format,
     )
-    return environment
+    return made

@@ -1,0 +1,56 @@
+"""Commands that were started in a terminal, found among the user's processes. So they need not know of the page."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from trainer.devices.visible import card_of
+from trainer.files import user_cache
+from trainer.run_files import LOCK
+from trainer.ui.jobs import files
+
+_COMPUTING = ("train", "script", "demo", "sample", "compare", "caption", "bench", "check")
+_PROGRAM = re.compile(r"(?i)(.*[/\\])?fitbooth(\.exe)?")
+_INTERPRETER = re.compile(r"(?i)python|fitbooth|pt_main_thread")
+
+
+def cards_in_use() -> set[str]:
+    """By commands that are no job of the queue's."""
+    cards = set()
+    for process in _interpreters():
+        with suppress(psutil.Error):
+            if command_in(process.cmdline()) in _COMPUTING:
+                environment = process.environ()
+                is_outside_queue = files.VARIABLE not in environment and user_cache(environment) == user_cache()
+                if is_outside_queue and (card := card_of(environment)):
+                    cards.add(card)
+    return cards
+
+
+def folder_holders() -> dict[Path, psutil.Process]:
+    """Who has each folder's lock open. Trying the lock instead could turn away a run that is starting."""
+    holders: dict[Path, psutil.Process] = {}
+    for process in sorted(_interpreters(), key=lambda process: process.info["create_time"] or 0):
+        with suppress(psutil.Error, OSError):
+            for path in (Path(file.path) for file in process.open_files()):
+                if path.name == LOCK:
+                    holders.setdefault(path.parent, process)  # the oldest, and not a helper that it forked
+    return holders
+
+
+def command_in(words: list[str]) -> str | None:
+    """The fitbooth command that a command line runs. A launcher's own does not count: its children compute."""
+    for index, word in enumerate(words[:-1]):
+        if _PROGRAM.fullmatch(word) or (word == "trainer" and words[index - 1] == "-m"):
+            return words[index + 1]
+        if index and not word.startswith("-"):
+            break
+    return None
+
+
+def _interpreters() -> Iterator[psutil.Process]:
+    processes = psutil.process_iter(["name", "create_time"])
+    return (process for process in processes if _INTERPRETER.search(process.info["name"] or ""))

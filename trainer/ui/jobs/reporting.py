@@ -1,0 +1,111 @@
+"""A command's side of being a job: it writes down its progress and its outcome, and stops when it is told to."""
+
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainer.errors import Failure
+from trainer.events import TaskAdvanced, TaskEnded, TaskStarted, listening
+from trainer.files import is_disk_full
+from trainer.recovery import Stopped
+from trainer.text import first_line
+from trainer.ui.jobs import files
+from trainer.ui.jobs.files import JobFiles
+
+_SECONDS_BETWEEN_WRITES = 0.3
+_INTERRUPTED = 130
+
+
+@dataclass
+class _Task:
+    done: int
+    note: str = ""
+    recent: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=200))
+
+    def seconds_left(self, total: int | None) -> float | None:
+        if not total or not self.recent:
+            return None
+        (start, first), (end, last) = self.recent[0], self.recent[-1]
+        return (total - last) * (end - start) / (last - first) if last > first else None
+
+
+class ProgressListener:
+    def __init__(self) -> None:
+        self._tasks: dict[TaskStarted, _Task] = {}
+
+    def __call__(self, event: object) -> None:
+        if isinstance(event, TaskStarted):
+            self._tasks[event] = _Task(event.done)
+        elif isinstance(event, TaskAdvanced) and (task := self._tasks.get(event.task)):
+            task.done, task.note = task.done + event.count, event.note
+            task.recent.append((time.monotonic(), task.done))
+        elif isinstance(event, TaskEnded):
+            self._tasks.pop(event.task, None)
+
+    def innermost(self) -> dict[str, object]:
+        """As the fields of `job.Progress`. Empty between tasks."""
+        for started, task in reversed(list(self._tasks.items())):
+            counts = {"done": task.done, "total": started.total, "seconds_left": task.seconds_left(started.total)}
+            return {"title": started.title, "note": task.note, **counts}
+        return {}
+
+
+@contextmanager
+def reporting_if_a_job() -> Iterator[None]:
+    if not (folder := os.environ.get(files.VARIABLE)):
+        yield
+        return
+    job, progress, has_ended = JobFiles(Path(folder)), ProgressListener(), threading.Event()
+    # A process that was started in the background inherits an order to ignore Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    watcher = threading.Thread(target=_watch, args=(job, progress, has_ended), daemon=True)
+    with job.lock(files.COMMAND_LOCK), listening(progress):
+        outcome: dict[str, object] = {"status": 0}
+        try:
+            watcher.start()
+            yield
+        except BaseException as error:
+            outcome = _outcome(error)
+            raise
+        finally:
+            has_ended.set()
+            with suppress(OSError):
+                job.write(files.OUTCOME, time=time.time(), **outcome)
+
+
+def _watch(job: JobFiles, progress: ProgressListener, has_ended: threading.Event) -> None:
+    written, is_stopping = None, False
+    while not has_ended.wait(_SECONDS_BETWEEN_WRITES):
+        if not is_stopping and job.has(files.STOP):
+            is_stopping = True
+            _press_ctrl_c()
+        if (present := progress.innermost()) != written:
+            with suppress(OSError):  # a full disk, or on Windows a reader: neither may end the command
+                job.write(files.PROGRESS, **present)
+                written = present
+
+
+def _press_ctrl_c() -> None:
+    """From within, since Windows has no signal that one process can send and another can handle."""
+    if os.name == "posix":
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+    else:
+        signal.raise_signal(signal.SIGINT)
+
+
+def _outcome(error: BaseException) -> dict[str, object]:
+    if isinstance(error, SystemExit):
+        return {"status": error.code or 0, "was_stopped": error.code == _INTERRUPTED}
+    if isinstance(error, Stopped | KeyboardInterrupt):
+        return {"status": 1, "was_stopped": True}
+    if isinstance(error, Failure):
+        return {"status": error.status, "cause": error.cause, "remedy": error.remedy}
+    if is_disk_full(error):
+        return {"status": 1, "cause": "The disk is full.", "remedy": "Free some space, and start it again."}
+    return {"status": 1, "cause": f"{type(error).__name__}: {first_line(error)}", "remedy": "The log shows where."}

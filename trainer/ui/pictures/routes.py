@@ -1,0 +1,5 @@
+"""The screen's addresses."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

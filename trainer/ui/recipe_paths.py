@@ -1,0 +1,42 @@
+"""Keeps what a recipe names inside the page's folders."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from trainer.recipe.schema import Recipe
+from trainer.ui.folders import Folders
+
+# Text in the schema, because each is a hub id or a path.
+_ID_OR_PATH = {"model", "dataset", "training_adapter", "vae", "text_encoder", "text_encoder_2", "configs"}
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w. -]*)*")
+
+
+def check_recipe(recipe: Recipe, folders: Folders, base: Path | None = None) -> None:
+    """Raises `Outside` if it names, or its folders link to, anything else. Its relative paths start at `base`."""
+    for path in dict.fromkeys(_paths(recipe, base or folders.home)):
+        folders.resolve_tree(path, base)
+
+
+def check_model(name: str, folders: Folders, base: Path | None = None) -> None:
+    """The same for one hub id or path."""
+    if _is_path(name, base or folders.home):
+        folders.resolve_tree(name, base)
+
+
+def _paths(value: object, base: Path, key: str = "") -> Iterator[Path]:
+    if isinstance(value, BaseModel):
+        for name, inner in value:
+            yield from _paths(inner, base, name)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _paths(item, base, key)
+    elif isinstance(value, Path) or (isinstance(value, str) and key in _ID_OR_PATH and _is_path(value, base)):
+        yield Path(value)
+
+
+def _is_path(name: str, base: Path) -> bool:
+    return not _HUB_ID.fullmatch(name) or os.path.lexists(base / name)
