@@ -17,6 +17,11 @@ def environment_for(card: str) -> dict[str, str]:
     return {**os.environ, _VISIBLE: card} if len(card_names()) > 1 else dict(os.environ)
 
 
+def environment_without_cards() -> dict[str, str]:
+    """This process's, changed so that a child can take no memory on any card."""
+    return {**os.environ, _VISIBLE: "-1"}
+
+
 def card_of(environment: Mapping[str, str]) -> str | None:
     """The card on which a process with this environment computes. None if it keeps off this machine's cards."""
     rank, named = int(environment.get("LOCAL_RANK", "0")), _named(environment)
