@@ -85,6 +85,11 @@ def test_each_step_drops_its_own_share_of_layers_and_ranks(tiny, tmp_path):
     assert torch.equal(gates(trainee), drawn[1])
 
 
+def test_every_gate_is_aligned_as_compiled_kernels_assume(tiny, tmp_path):
+    trainee, _, _ = begun(tiny("flux1-dev"), tmp_path, DROPOUT | {"rank": 6})
+    assert {layer.gate.data_ptr() % 16 for layer in trained_layers(trainee.networks.modules()).values()} == {0}
+
+
 def test_a_dropped_lokr_layer_is_its_base_layer(tiny, tmp_path):
     trainee, _, _ = begun(tiny("flux1-dev"), tmp_path, LOKR | {"module_dropout": 0.5})
     updates, outcomes = whole_updates(trainee), set()

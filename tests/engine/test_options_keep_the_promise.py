@@ -19,7 +19,14 @@ REGULARISED = {
 ADAPTERS = {
     "flux regularised": ("flux1-dev", REGULARISED),
     "flux lokr": ("flux1-dev", {"lora": LOKR}),
-    "sdxl locon": ("sdxl", {"lora": LOCON, "optimizer": {"lora_plus": 4}}),
+    "sdxl locon": (
+        "sdxl",
+        {
+            "lora": LOCON | {"rank_dropout": 0.3, "max_norm": 0.02},
+            "train": REGULARISED["train"] | {"debiased_loss": True},
+            "optimizer": {"lora_plus": 4},
+        },
+    ),
     "sd lokr": ("sd15", {"lora": LOKR | LOCON}),
 }
 LEAN = {"micro_batch": 1, "checkpointing": "all", "keep_attention": True, "offload_activations": True}

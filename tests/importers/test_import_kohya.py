@@ -228,6 +228,7 @@ def test_regularisers_and_noise_options_are_carried_over():
     # kohya's Flux script uses neither of these.
     expected |= {"train.adaptive_noise": 0, "train.debiased_loss": False}
     assert keys_of(kohya(**settings, **FLUX), expected) == expected
+    assert "not together" in told(kohya(**settings, **FLUX), "Differs")
     assert "adaptive_noise_scale" in told(kohya(adaptive_noise_scale=0.01, noise_offset=0), "No effect")
 
 

@@ -1,5 +1,6 @@
 """Rank and module dropout: for one step, some of a layer's ranks or its whole adapter are left out."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,9 @@ from trainer.adapters.lokr_layer import KroneckerLayer
 from trainer.devices.transport import Transport
 from trainer.recipe.schema import Lora
 from trainer.seeds import derive_seed
+
+# Blocks share compiled code, which takes a module's tensor to start on 16 bytes if the first block's did.
+_ALIGNED_VALUES = 4
 
 
 class StepDropout:
@@ -22,7 +26,8 @@ class StepDropout:
     def __init__(self, layers: Mapping[str, Any], lora: Lora, seed: int, transport: Transport) -> None:
         self._lora, self._seed, self._transport = lora, seed, transport
         gated = [_gated_part(layers[name]) for name in sorted(layers)]
-        self._gates = transport.empty([len(gated), max(rank for _, rank in gated)], torch.float32).fill_(1)
+        width = math.ceil(max(rank for _, rank in gated) / _ALIGNED_VALUES) * _ALIGNED_VALUES
+        self._gates = transport.empty([len(gated), width], torch.float32).fill_(1)
         for (part, rank), gate in zip(gated, self._gates.unbind(), strict=True):
             part.gate = gate[:rank]
 

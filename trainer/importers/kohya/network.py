@@ -46,6 +46,8 @@ def set_network(draft: Conversion, arguments: Settings) -> None:
     draft.copy_if_on(arguments, {"lora.max_norm": "scale_weight_norms"})
     if draft.architecture == "flux":
         _set_flux_blocks(draft, network)
+        if draft.get("lora.max_norm"):
+            arguments.differs("scale_weight_norms", "query, key and value are each limited, and not together")
     _set_starting_weights(draft, arguments)
 
 
