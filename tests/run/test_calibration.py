@@ -1,6 +1,9 @@
 """Runs on a stand-in for a card, whose real figures are not the table's."""
 
 import json
+import os
+import shutil
+import time
 from dataclasses import replace
 
 import pytest
@@ -14,11 +17,20 @@ from trainer.cli.plan_tables import show_plan
 from trainer.devices.backend import GIB, MIB
 from trainer.devices.cards import named_card
 from trainer.devices.cuda.device import Cuda
-from trainer.devices.observations import Observation
+from trainer.devices.observations import SUPERSEDING_RUNS, Observation
 from trainer.events import listening
+from trainer.preflight import advice
 from trainer.preflight.planning.allowances import MEASURED_EXCESS, need_of
 from trainer.preflight.planning.basis import basis_lines
-from trainer.preflight.planning.calibration import CONTEXT_HEADROOM, RUNS_KEPT, calibrated, remember, with_observations
+from trainer.preflight.planning.calibration import (
+    CONTEXT_HEADROOM,
+    MEMORY_KEPT_SECONDS,
+    RUNS_KEPT,
+    calibrated,
+    records_folder,
+    remember,
+    with_observations,
+)
 from trainer.preflight.planning.plan import Planned
 from trainer.preflight.planning.planner import make_plan
 from trainer.preflight.planning.target import described_target
@@ -191,16 +203,58 @@ def test_the_link_is_timed_until_its_copy_has_arrived(cuda, monkeypatch):
 
 
 def test_the_worst_recent_figures_count_and_damaged_records_do_not(tmp_path):
-    remember(CARD, Observation(context_bytes=2000 * MIB, link_gbps=1.0))
-    for number in range(RUNS_KEPT):
-        remember(CARD, Observation(context_bytes=(300 + number) * MIB, link_gbps=9.0 + number, disk_gbps=0.5 + number))
+    remember(CARD, Observation(disk_gbps=0.1))
+    remember(CARD, Observation(disk_gbps=0.5))
+    for number in range(1, RUNS_KEPT):
+        remember(CARD, Observation(context_bytes=(300 + number) * MIB, link_gbps=9.0 + number))
     files = sorted(tmp_path.glob("user-cache/fitbooth/cards/*/*.json"))
     files[3].write_text("{")
     files[4].write_text(json.dumps({"link_gbps": -1}))
     card = calibrated(CARD)
-    assert (card.context_mib * MIB, card.link_gbps) == ((299 + RUNS_KEPT) * MIB + CONTEXT_HEADROOM, 9)
+    assert (card.context_mib * MIB, card.link_gbps) == ((299 + RUNS_KEPT) * MIB + CONTEXT_HEADROOM, 21)
     assert seconds(Cost(), card, "bf16", 1e9, True) == pytest.approx(4 * seconds(Cost(), CARD, "bf16", 1e9, True))
     assert calibrated(named_card("H100")) == named_card("H100")
+
+
+def test_one_bad_runs_figures_last_until_runs_like_it_have_measured_them_again():
+    remember(CARD, Observation(2000 * MIB, 1.0, 0.1, predicted_bytes=20 * GIB, excess_bytes=3 * GIB))
+
+    def after(runs, **figures):
+        for _ in range(runs):
+            remember(CARD, Observation(**figures))
+        found = calibrated(CARD).calibration
+        return found.context_bytes // MIB, found.link_gbps, found.disk_gbps, found.excess_bytes(20 * GIB) // MIB
+
+    small = {"context_bytes": 400 * MIB, "link_gbps": 12, "predicted_bytes": 4 * GIB}
+    assert after(SUPERSEDING_RUNS - 1, **small) == (2000, 1, 0.1, 3072)
+    assert after(1, **small) == (400, 12, 0.1, 3072)
+    assert after(SUPERSEDING_RUNS, disk_gbps=3, predicted_bytes=16 * GIB, excess_bytes=50 * MIB) == (400, 12, 3, 50)
+
+
+def test_memory_figures_lapse_with_no_later_run_and_rates_do_not():
+    remember(CARD, Observation(2000 * MIB, disk_gbps=0.1, predicted_bytes=20 * GIB, excess_bytes=3 * GIB))
+    [record] = records_folder(CARD).iterdir()
+    os.utime(record, (0, time.time() - MEMORY_KEPT_SECONDS - 60))
+    card = calibrated(CARD)
+    assert (card.context_mib, card.calibration.excess_bytes(20 * GIB)) == (CARD.context_mib, 0)
+    assert (card.calibration.has_peaks, card.calibration.disk_gbps) == (False, 0.1)
+
+
+def test_a_refusal_that_a_record_causes_names_it_and_deleting_it_works(cuda, monkeypatch):
+    monkeypatch.setattr(advice, "make_plan", lambda work, target, **_: plan_of(target))
+    monkeypatch.setattr(advice, "say", lambda text: None)
+
+    def plan_of(target):
+        plan = unplanned(workload("sd15"), target)
+        return replace(plan, phases={"train": need_of(Usage(16 * GIB), target, plan.settings)})
+
+    remember(here(), Observation(2000 * MIB, predicted_bytes=16 * GIB, excess_bytes=6 * GIB))
+    target = described_target(Memory())
+    assert not plan_of(target).fits
+    assert advice.suggest(plan_of(target))[0].startswith(f"Deleting {records_folder(here())},")
+    assert "Deleting" not in advice.suggest(plan_of(replace(target, budget=8 * GIB)))[0]
+    shutil.rmtree(records_folder(here()))
+    assert plan_of(described_target(Memory())).fits
 
 
 def test_a_plan_from_disk_states_its_disk_rate():

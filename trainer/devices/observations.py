@@ -2,13 +2,17 @@
 
 import math
 import statistics
-from dataclasses import dataclass
-from typing import Annotated
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
 
 from pydantic import Field
 
 Bytes = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+SUPERSEDING_RUNS = 4
+"""A figure stops counting once this many later runs have measured it. If it was true, they show it too."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,21 @@ class Observation:
     predicted_bytes: Bytes | None = None
     excess_bytes: Bytes = 0
     """How much more than that it needed."""
+
+    def superseded_by(self, later: Sequence["Observation"]) -> "Observation":
+        """Without what these have measured again. Runs under half its size say little of its excess."""
+        lapsed: dict[str, Any] = {
+            figure: None
+            for figure in ("context_bytes", "link_gbps", "disk_gbps")
+            if sum(getattr(each, figure) is not None for each in later) >= SUPERSEDING_RUNS
+        }
+        sizes = [each.predicted_bytes for each in later if each.predicted_bytes]
+        if sum(2 * size >= (self.predicted_bytes or 0) for size in sizes) >= SUPERSEDING_RUNS:
+            lapsed["excess_bytes"] = 0
+        return replace(self, **lapsed)
+
+    def without_memory(self) -> "Observation":
+        return replace(self, context_bytes=None, predicted_bytes=None, excess_bytes=0)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from trainer.devices.backend import GIB
 from trainer.engine.defaults import training_side
 from trainer.errors import BadInput, DoesNotFit
 from trainer.events import say
+from trainer.preflight.planning.calibration import records_folder, without_records
 from trainer.preflight.planning.options import pinned
 from trainer.preflight.planning.plan import Plan
 from trainer.preflight.planning.planner import make_plan
@@ -51,7 +52,17 @@ def suggest(plan: Plan) -> list[str]:
         room.append(f"{_gib(device)} GiB free on the card")
     if host > plan.target.ram:
         room.append(f"{_gib(host)} GiB of free RAM")
-    return [*lines, " and ".join(room)]
+    return [*_forgetting_records(plan), *lines, " and ".join(room)]
+
+
+def _forgetting_records(plan: Plan) -> list[str]:
+    """A run beside another program can leave a figure that is too high."""
+    card = plan.target.card
+    if not card.calibration.observations or (unrecorded := without_records(card)) == card:
+        return []
+    if not make_plan(plan.work, replace(plan.target, card=unrecorded), confirm_misfit=False).fits:
+        return []
+    return [f"Deleting {records_folder(card)}, if the earlier runs that it records took more memory than this will"]
 
 
 def _changes(work: Workload) -> Iterator[Change]:
