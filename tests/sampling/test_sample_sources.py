@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from harness import photos, stock_pipeline
+from original_layout import original_checkpoint
 from PIL import Image
 from run_helpers import SAMPLES, before_calls, contents, raising
 from safetensors.torch import load_file, save_file
@@ -17,6 +18,7 @@ from trainer.cli.sample import sample
 from trainer.engine.vae import Vae
 from trainer.sampling import pictures
 from trainer.store.drawn import drawn_settings
+from trainer.store.trained import find_trained
 
 QUICK = ["--prompt", "a sks", "--size", "16x16", "--steps", 2]
 
@@ -73,6 +75,19 @@ def test_a_moved_base_keeps_what_the_recipe_said_of_it(job, fitbooth, tiny):
     Path("base").rename("moved")
     assert fitbooth("sample", job.output, *QUICK, "--model", "moved").status == 0
     assert np.array_equal(drawn()["a sks"], drawn("before")["a sks"])
+
+
+def test_a_dry_run_opens_a_moved_base_as_the_real_one_does(job, fitbooth, tiny):
+    save_file(original_checkpoint(tiny("sd15")), "base.safetensors")
+    base = {"configs": str(tiny("sd15")), "prediction": "v"}
+    replace(job, model=Path("base.safetensors").absolute()).but(base=base, train={"steps": 1}).run()
+    Path("base.safetensors").rename("moved.safetensors")
+    result = fitbooth("sample", job.output, *QUICK, "--model", "moved.safetensors", "--dry-run")
+    assert result.status == 0, result.err
+    shutil.copytree(tiny("sd15"), "no-weights", ignore=shutil.ignore_patterns("*.safetensors"))
+    for name, expected in (("moved.safetensors", "v_prediction"), ("no-weights", "epsilon")):
+        model = find_trained(job.output).open_base(name, {}, planning=True)
+        assert model.family.configs["scheduler"].get("prediction_type", "epsilon") == expected
 
 
 def test_a_run_is_drawn_on_the_distilled_model_with_that_models_steps_and_guidance(job, fitbooth, tiny):

@@ -70,16 +70,14 @@ def identity_of(recipe: Recipe, model: Model, catalog: Catalog, start: Adapter) 
 
 def differing_components(stored: dict[str, Any], model: Model) -> list[str]:
     """Those whose weights are not the ones that the run with this identity had."""
-    differing = []
-    for name in model.family.components:
-        whole, sampled = stored.get(f"model (its {name}'s weights)"), stored.get(f"model (its {name})")
-        if whole is not None:
-            is_same = whole == fingerprint(model.weights(name))
-        else:
-            is_same = sampled is None or sampled == sampled_fingerprint(model.weights(name))
-        if not is_same:
-            differing.append(name)
-    return differing
+    return [name for name in model.family.components if not has_same_weights(stored, model, name)]
+
+
+def has_same_weights(stored: dict[str, Any], model: Model, component: str) -> bool:
+    whole, sampled = stored.get(f"model (its {component}'s weights)"), stored.get(f"model (its {component})")
+    if whole is not None:
+        return whole == fingerprint(model.weights(component))
+    return sampled is None or sampled == sampled_fingerprint(model.weights(component))
 
 
 def model_as_begun(model: Model, recipe: Recipe, begun: Reading | None) -> Model:

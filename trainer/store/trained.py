@@ -19,7 +19,7 @@ from trainer.recipe.reader import read_recipe
 from trainer.recipe.schema import Base, Recipe
 from trainer.store.checkpoints import Checkpoints, read_checkpoint
 from trainer.store.folder import RunFolder, is_run
-from trainer.store.identity import differing_components
+from trainer.store.identity import differing_components, has_same_weights
 from trainer.store.record import load_record
 from trainer.weights import LazyTensor, Weights, open_safetensors
 
@@ -68,11 +68,10 @@ class Trained:
     def open_base(self, name: str | None, keys: Mapping[str, Any], planning: bool = False) -> Model:
         """The model that the user names or, if it proves to be the one that was trained on, the run's.
 
-        `keys` are the user's own for the recipe's `base`. With `planning`, no weights are read and none are compared.
+        `keys` are the user's own for the recipe's `base`. With `planning`, no weights are downloaded or refused.
         """
         if name:
-            moved = None if planning else self._moved_base(name, keys)
-            model = moved or open_model(name, Base().but(**keys), planning)
+            model = self._moved_base(name, keys, planning) or open_model(name, Base().but(**keys), planning)
             if not planning and self.lora and self._differing(model, keys):
                 warn(f"{name} is not the model that {self.source} was trained on. Using it as asked.")
             return model
@@ -106,7 +105,7 @@ class Trained:
 
         return replace(base, weights=weights)
 
-    def _moved_base(self, name: str, keys: Mapping[str, Any]) -> Model | None:
+    def _moved_base(self, name: str, keys: Mapping[str, Any], planning: bool) -> Model | None:
         """If `name` has the denoiser that was trained on, what the run's recipe says of its base holds there too."""
         recipe = self.recipe() if self.identity else None
         if recipe is None:
@@ -115,8 +114,11 @@ class Trained:
         # Its other files may have moved as well.
         for base in (whole, whole.but(**dict.fromkeys(_PLACES_IN_BASE))):
             with suppress(BadInput):
-                model = open_model(name, base.but(**keys))
-                return None if model.family.denoiser in differing_components(self.identity, model) else model
+                model = open_model(name, base.but(**keys), planning)
+                denoiser = model.family.denoiser
+                if planning and model.stored_dtype(denoiser) is None:  # with no weights here, the name is all there is
+                    return model if name == recipe.model else None
+                return model if has_same_weights(self.identity, model, denoiser) else None
         return None
 
     def _may_belong_to(self, recipe: Recipe) -> bool:
