@@ -1,7 +1,6 @@
 """An NVIDIA card, to a run."""
 
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
@@ -13,6 +12,7 @@ from trainer.devices.backend import GIB, MIB
 from trainer.devices.cards import Card
 from trainer.devices.cuda import driver
 from trainer.devices.cuda.backend import CudaBackend
+from trainer.devices.cuda.capture import captured
 from trainer.devices.cuda.transport import CudaTransport
 from trainer.devices.device import Capture, Device, Peak
 from trainer.devices.transport import Transport
@@ -112,23 +112,7 @@ class Cuda(Device):
         def capture(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
             # Garbage can hold an earlier pass's autograd nodes, which would tie the capture to that pass's stream.
             self.release()
-            graph = torch.cuda.CUDAGraph()
-            # A capture that fails would otherwise leave its own stream current.
-            restoring = torch.cuda.stream(torch.cuda.current_stream(self.torch_device))
-            try:
-                with restoring, torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"), _never_waiting():
-                    result = run()
-            except Exception:
-                # After a capture that the driver has voided, torch 2.11's allocator would never free its cache again.
-                with suppress(RuntimeError):
-                    torch.cuda.memory._cuda_endAllocateToPool(self.index, pool)
-                raise
-
-            def replay() -> Tensor:
-                graph.replay()
-                return result
-
-            return replay
+            return captured(run, self.torch_device, pool)
 
         return capture
 
@@ -157,18 +141,6 @@ class Cuda(Device):
 
     def _refusals(self) -> int:
         return torch.cuda.memory_stats(self.torch_device).get("num_ooms", 0)
-
-
-@contextmanager
-def _never_waiting() -> Iterator[None]:
-    """Has torch refuse to wait for the card. The driver's own refusal voids a capture, whose pool then leaks."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
 
 
 class _CounterWatch:
