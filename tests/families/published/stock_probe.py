@@ -57,3 +57,12 @@ class Stock:
 
         with mock.patch.object(self.pipe.scheduler, "step", step):
             return self.drawn_latent(caption, size, steps=2, seed=0)
+
+
+def merged_by_hand(state, lora):
+    merged = dict(state)
+    for name, down in lora.items():
+        if name.endswith(".lora_A.weight"):
+            weight = name.partition(".")[2].replace(".lora_A", "")
+            merged[weight] = state[weight] + lora[name.replace("lora_A", "lora_B")] @ down
+    return merged

@@ -7,7 +7,7 @@ import pytest
 import torch
 from harness import assert_identical
 from safetensors.torch import load_file, save_file
-from stock_probe import Stock
+from stock_probe import Stock, merged_by_hand
 
 from trainer.families.files import SingleFile
 from trainer.formats.lora_files import read_lora
@@ -28,15 +28,6 @@ def family(job):
 @pytest.fixture(scope="session")
 def stored(job, family):
     return {name: load_file(next(job.model.glob(f"{name}/*.safetensors"))) for name in family.components}
-
-
-def merged_by_hand(state, lora):
-    merged = dict(state)
-    for name, down in lora.items():
-        if name.endswith(".lora_A.weight"):
-            weight = name.partition(".")[2].replace(".lora_A", "")
-            merged[weight] = state[weight] + lora[name.replace("lora_A", "lora_B")] @ down
-    return merged
 
 
 def test_a_full_size_file_is_recognised_by_its_header(described):
