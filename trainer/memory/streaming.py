@@ -42,11 +42,12 @@ class Streamer:
         self._modified: int | None = None
         self._blank: set[int] = set()
         self._on_host: list[Tensor] = []
+        self._host_views: list[list[Tensor]] = []
         if not from_disk:
             for index, block in enumerate(blocks):
                 self._on_host.append(transport.host_empty([sizes[index]], torch.uint8, pinned=True))
-                for tensor, view in zip(block, self.on_host(index), strict=True):
-                    view.copy_(tensor.read())
+                views = _views(self._on_host[index], block)
+                self._host_views.append([view.copy_(each.read()) for each, view in zip(block, views, strict=True)])
 
     def __len__(self) -> int:
         return len(self._blocks)
@@ -57,7 +58,7 @@ class Streamer:
 
     def on_host(self, index: int) -> list[Tensor]:
         """They are up to date after `settle`, and once the device has done its queued work."""
-        return _views(self._on_host[index], self._blocks[index])
+        return self._host_views[index]
 
     def prefetch(self, index: int) -> None:
         slot = self._slot_of(index)

@@ -13,71 +13,93 @@ from torch.linalg import vector_norm
 
 from trainer.optim.flat_parameters import FlatParameter
 from trainer.optim.rule import Change, Update
-from trainer.optim.state import matrix_shape
 
 _EPSILON = 1e-30
 _DECAY_POWER = -0.8
-_LARGEST_UPDATE = 1.0
-"""A tensor's update is scaled down to this root mean square, times the rate."""
 
 
 @dataclass(frozen=True)
 class _Piece:
-    """Whole matrices, or some rows of one."""
+    """Whole matrices, or some rows of one: views of the gradient, and of what there is for each row and column."""
 
-    matrices: slice
-    rows: slice
-    span: slice
+    gradient: Tensor
+    rows: Tensor
+    columns: Tensor
 
 
 class Adafactor:
-    """A flat's members all have one shape, so they are updated as one batch of matrices."""
+    """A flat's members all have one shape, so they are updated as one batch."""
 
     def __init__(self, chunk_values: int) -> None:
         self._chunk_values = chunk_values
 
     def changes(self, flat: FlatParameter, gradient: Tensor, update: Update) -> Iterator[tuple[slice, Change]]:
-        height, width = matrix_shape(tuple(flat.first.shape))
+        if flat.first.ndim < 2:
+            pieces = [_vector_direction(flat, gradient, update)]
+        else:
+            pieces = self._matrix_directions(flat, gradient, update)
+        start = 0
+        for piece in pieces:
+            yield slice(start, start := start + piece.gradient.numel()), partial(_descend, piece, update)
+
+    def _matrix_directions(self, flat: FlatParameter, gradient: Tensor, update: Update) -> list[_Piece]:
+        """The mean square is kept by row and by column of the last two dimensions."""
+        height, width = flat.first.shape[-2:]
         gradient = gradient.view(-1, height, width)
         rows, columns = flat.state["rows"].view(-1, height, 1), flat.state["columns"].view(-1, 1, width)
-        pieces = list(self._pieces(len(gradient), height, width))
-
-        new_share = update.count**_DECAY_POWER
-        for moment in (rows, columns):
-            moment.mul_(1 - new_share).add_(new_share * _EPSILON)
-        weight = new_share * update.gradient_factor**2
-        for piece in pieces:
-            squares = gradient[piece.matrices, piece.rows].to(torch.float32, copy=True).square_()
-            rows[piece.matrices, piece.rows].add_(squares.sum(2, keepdim=True), alpha=weight / width)
-            columns[piece.matrices].add_(squares.sum(1, keepdim=True), alpha=weight / height)
+        weight = _make_room((rows, columns), update)
+        for piece in self._pieces(gradient, rows, columns):
+            squares = piece.gradient.to(torch.float32, copy=True).square_()
+            piece.rows.add_(squares.sum(2, keepdim=True), alpha=weight / width)
+            piece.columns.add_(squares.sum(1, keepdim=True), alpha=weight / height)
             del squares
+        by_row = rows.div(rows.mean(1, keepdim=True)).rsqrt_()
+        pieces = self._pieces(gradient, by_row, columns.rsqrt())
+        row_norms = torch.cat([vector_norm(piece.gradient * piece.columns, dim=2).view(-1) for piece in pieces])
+        by_member = by_row.view(len(flat.members), -1)
+        _limit(by_member, row_norms.view_as(by_member) * by_member, flat.first.numel(), update)
+        return pieces
 
-        # The direction is by_row * gradient * by_column.
-        by_row = (rows / rows.mean(1, keepdim=True)).rsqrt_().mul_(update.gradient_factor)
-        by_column = columns.rsqrt()
-        row_norms = torch.empty_like(by_row)
-        for piece in pieces:
-            scaled = gradient[piece.matrices, piece.rows] * by_column[piece.matrices]
-            row_norms[piece.matrices, piece.rows] = vector_norm(scaled, dim=2, keepdim=True)
-            del scaled
-        members = len(flat.members)
-        size = vector_norm(row_norms.mul_(by_row).view(members, -1), dim=1, keepdim=True) / flat.first.numel() ** 0.5
-        by_row.view(members, -1).div_(size.div_(_LARGEST_UPDATE).clamp_(min=1))
+    def _pieces(self, gradient: Tensor, rows: Tensor, columns: Tensor) -> list[_Piece]:
+        _, height, width = gradient.shape
+        if gradient.numel() <= self._chunk_values:
+            return [_Piece(gradient, rows, columns)]
+        matrices, lines = max(1, self._chunk_values // (height * width)), max(1, self._chunk_values // width)
+        return [
+            _Piece(values, by_row, some.columns)
+            for some in map(_Piece, gradient.split(matrices), rows.split(matrices), columns.split(matrices))
+            for values, by_row in zip(some.gradient.split(lines, 1), some.rows.split(lines, 1), strict=True)
+        ]
 
-        def change(piece: _Piece, values: Tensor) -> None:
-            scaled = gradient[piece.matrices, piece.rows] * by_column[piece.matrices]
-            if update.weight_decay:
-                values.mul_(1 - update.rate * update.weight_decay)
-            values.view_as(scaled).addcmul_(scaled, by_row[piece.matrices, piece.rows], value=-update.rate)
 
-        return ((piece.span, partial(change, piece)) for piece in pieces)
+def _vector_direction(flat: FlatParameter, gradient: Tensor, update: Update) -> _Piece:
+    """The mean square is kept for every value."""
+    gradient, square = gradient.view(len(flat.members), -1).float(), flat.state["square"].view(len(flat.members), -1)
+    square.addcmul_(gradient, gradient, value=_make_room((square,), update))
+    by_member, by_value = gradient.new_ones(len(flat.members), 1), square.rsqrt()
+    _limit(by_member, gradient * by_value, flat.first.numel(), update)
+    return _Piece(gradient, by_member, by_value)
 
-    def _pieces(self, count: int, height: int, width: int) -> Iterator[_Piece]:
-        matrices_at_once = max(1, self._chunk_values // (height * width))
-        rows_at_once = max(1, self._chunk_values // width)
-        for first in range(0, count, matrices_at_once):
-            last = min(first + matrices_at_once, count) - 1
-            for top in range(0, height, rows_at_once):
-                bottom = min(top + rows_at_once, height)
-                span = slice((first * height + top) * width, (last * height + bottom) * width)
-                yield _Piece(slice(first, last + 1), slice(top, bottom), span)
+
+def _make_room(means: tuple[Tensor, ...], update: Update) -> float:
+    """Decays running means of squares. Returns the weight with which to add the stored gradient's."""
+    new_share = update.count**_DECAY_POWER
+    for mean in means:
+        mean.mul_(1 - new_share).add_(new_share * _EPSILON)
+    return new_share * update.gradient_factor**2
+
+
+def _limit(scales: Tensor, norms: Tensor, count: int, update: Update) -> None:
+    """Shrinks each member's row of `scales` until the root mean square of its `count` values' direction is at most 1.
+
+    `norms` has a row for each member too, whose norm is that direction's.
+    """
+    size = vector_norm(norms, dim=1, keepdim=True).mul_(update.gradient_factor / count**0.5)
+    scales.div_(size.clamp_(min=1))
+
+
+def _descend(piece: _Piece, update: Update, values: Tensor) -> None:
+    if update.weight_decay:
+        values.mul_(1 - update.rate * update.weight_decay)
+    scaled = piece.gradient * piece.columns
+    values.view_as(scaled).addcmul_(scaled, piece.rows, value=-update.rate * update.gradient_factor)

@@ -14,15 +14,11 @@ def state_layout(optimizer: str, shape: tuple[int, ...], count: int) -> StateLay
     """For `count` values, of weights that are shaped like `shape`."""
     if optimizer == "prodigy":
         return dict.fromkeys(("p0", "s", "exp_avg", "exp_avg_sq"), (count, torch.float32))
+    if optimizer == "adafactor" and len(shape) < 2:
+        return {"square": (count, torch.float32)}
     if optimizer == "adafactor":
-        rows, columns = matrix_shape(shape)
-        return {"rows": (count // columns, torch.float32), "columns": (count // rows, torch.float32)}
+        return {"rows": (count // shape[-1], torch.float32), "columns": (count // shape[-2], torch.float32)}
     if optimizer == "adamw8bit" and math.prod(shape) >= SMALLEST_8BIT:
         values, scales = (count, torch.uint8), (blocks_in(count), torch.float32)
         return {"mean": values, "mean_scales": scales, "square": values, "square_scales": scales}
     return dict.fromkeys(("mean", "square"), (count, torch.float32))
-
-
-def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
-    """Adafactor factors the last two dimensions. A vector is so many 1 x 1 matrices, which leaves it unfactored."""
-    return (shape[-2], shape[-1]) if len(shape) >= 2 else (1, 1)

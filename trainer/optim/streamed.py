@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -100,5 +101,6 @@ class StreamedFlats:
 
 
 def _zeros(blocks: Sequence[Sequence[tuple[int, torch.dtype]]], transport: Transport) -> Streamer:
-    lazy = [[LazyTensor.of(torch.zeros((), dtype=dtype).expand(count)) for count, dtype in each] for each in blocks]
+    zero = torch.zeros(())
+    lazy = [[LazyTensor((count,), dtype, partial(zero.expand, count)) for count, dtype in each] for each in blocks]
     return Streamer(lazy, transport, two_way=True)

@@ -1,5 +1,6 @@
 """From gradients to new weights: clipping, the optimizer, stochastic rounding and the moving average."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -67,7 +68,7 @@ class Updater:
 
     def squared_norm(self, flats: list[FlatParameter]) -> Tensor:
         norms = [norm for flat in flats for norm in self._norms_of_kept.get(flat) or self._norms(flat.gradient)]
-        return torch.stack(norms).square().sum() if norms else self._transport.empty([], torch.float32).zero_()
+        return _sum_of_squares(norms) if norms else self._transport.empty([], torch.float32).zero_()
 
     @contextmanager
     def keeping_gradients(self) -> Iterator[None]:
@@ -106,10 +107,11 @@ class Updater:
         squares: list[Tensor] = []
 
         def update(flat: FlatParameter) -> None:
-            assert flat.gradient is not None
-            squares.append(self.squared_norm([flat]))
+            gradient = flat.gradient
+            assert gradient is not None
+            squares.append(_sum_of_squares(self._norms(gradient)))
             # Nothing can be skipped without waiting for the device, so a bad gradient is made to count as none.
-            flat.gradient.masked_fill_(~squares[-1].isfinite(), 0)
+            gradient.masked_fill_(~(squares[-1] < math.inf), 0)
             if self.streamed and flat.home:
                 self.streamed.bring(flat)
             self._update(flat, multiplier, 1.0)
@@ -162,9 +164,10 @@ class Updater:
             self._rule.restore(scalars["prodigy"])
 
     def _layout(self, flat: FlatParameter) -> StateLayout:
-        layout = state_layout(self._options.name, tuple(flat.first.shape), len(flat.values))
+        values = flat.values
+        layout = state_layout(self._options.name, tuple(flat.first.shape), len(values))
         if self._ema:
-            layout["average"] = len(flat.values), flat.values.dtype
+            layout["average"] = len(values), values.dtype
         return layout
 
     def _norms(self, gradient: Tensor | None) -> list[Tensor]:
@@ -174,14 +177,15 @@ class Updater:
 
     @torch.no_grad()
     def _update(self, flat: FlatParameter, multiplier: float, factor: float) -> None:
-        gradient, stored = flat.gradient, flat.values
+        gradient = flat.gradient
         if gradient is None:
             return
-        generator = None
+        stored, generator = flat.values, None
         if stored.dtype != torch.float32:
             generator = torch.Generator(stored.device).manual_seed(derive_seed(self._seed, self.count, flat.name))
         for span, change in self._changes(flat, gradient, multiplier, factor):
-            values = stored[span].float()
+            target = stored[span]
+            values = target.float()
             change(values)
             if self._ema:
                 # The decay starts low, so that a short run's average is not mostly the untrained weights.
@@ -190,7 +194,7 @@ class Updater:
                 if generator:
                     round_into(flat.state["average"][span], average, generator)
             if generator:
-                round_into(stored[span], values, generator)
+                round_into(target, values, generator)
         flat.clear_gradient()
 
     def _changes(
@@ -215,6 +219,10 @@ class Updater:
                 held = values.clone()
                 values.copy_(average)
                 average.copy_(held)
+
+
+def _sum_of_squares(norms: list[Tensor]) -> Tensor:
+    return torch.stack(norms).square().sum()
 
 
 @contextmanager
