@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import dataclass
+from typing import Any
 
 from trainer import run_files
 from trainer.publish.charts import chart
@@ -27,6 +28,18 @@ class _CheckpointRow:
 
 
 def report_text(folder: RunFolder, previews: Previews | None = None) -> str:
+    return render(
+        "report.html.j2",
+        **report_values(folder),
+        link=lambda sample: sample.name,
+        thumbnail=lambda sample: thumbnail(folder.path / sample.name),
+        previews=previews,
+        recipe=recipe_text(folder.record.launched_recipe()),
+    )
+
+
+def report_values(folder: RunFolder) -> dict[str, Any]:
+    """What the sections show of a run that has a summary. The local page shows the same ones."""
     record, metrics = folder.record, read_metrics(folder.path)
     summary = record.summary
     assert summary
@@ -36,32 +49,28 @@ def report_text(folder: RunFolder, previews: Previews | None = None) -> str:
     recent_seconds = [seconds for _, seconds in metrics.seconds[-_RECENT_STEPS:]]
     phases = summary.get("phases", {})
     peaks = [max(phase["predicted_bytes"], phase["measured_bytes"] or 0) for phase in phases.values()]
-    return render(
-        "report.html.j2",
-        name=folder.path.resolve().name,
-        run=summary,
-        step=step,
-        best_step=best,
-        best_loss=dict(metrics.validation_loss).get(best) if best is not None else None,
-        recent_loss=statistics.fmean(recent_losses) if recent_losses else None,
-        recent_count=len(recent_losses),
-        step_seconds=statistics.median(recent_seconds) if recent_seconds else None,
-        total_seconds=sum(seconds for _, seconds in metrics.seconds),
-        loss=chart(metrics.loss, step, best, smooth=True),
-        validation=chart(metrics.validation_loss, step, best),
-        rate=chart(metrics.lr, step),
-        gradient=chart(metrics.grad_norm, step, smooth=True),
-        grid=arrange([sample for sample in record.samples if (folder.path / sample.name).is_file()], best),
-        thumbnail=lambda sample: thumbnail(folder.path / sample.name),
-        checkpoints=_checkpoints(folder, dict(metrics.validation_loss), best),
-        final_lora=_final_lora(folder),
-        triggers=record.triggers,
-        amendments=record.amendments,
-        previews=previews,
-        phases=phases,
-        largest_peak=max([1, *peaks]),
-        recipe=recipe_text(record.launched_recipe()),
-    )
+    return {
+        "name": folder.path.resolve().name,
+        "run": summary,
+        "step": step,
+        "best_step": best,
+        "best_loss": dict(metrics.validation_loss).get(best) if best is not None else None,
+        "recent_loss": statistics.fmean(recent_losses) if recent_losses else None,
+        "recent_count": len(recent_losses),
+        "step_seconds": statistics.median(recent_seconds) if recent_seconds else None,
+        "total_seconds": sum(seconds for _, seconds in metrics.seconds),
+        "loss": chart(metrics.loss, step, best, smooth=True),
+        "validation": chart(metrics.validation_loss, step, best),
+        "rate": chart(metrics.lr, step),
+        "gradient": chart(metrics.grad_norm, step, smooth=True),
+        "grid": arrange([sample for sample in record.samples if (folder.path / sample.name).is_file()], best),
+        "checkpoints": _checkpoints(folder, dict(metrics.validation_loss), best),
+        "final_lora": _final_lora(folder),
+        "triggers": record.triggers,
+        "amendments": record.amendments,
+        "phases": phases,
+        "largest_peak": max([1, *peaks]),
+    }
 
 
 def _checkpoints(folder: RunFolder, losses: dict[int, float], best: int | None) -> list[_CheckpointRow]:

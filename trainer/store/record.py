@@ -99,3 +99,14 @@ def load_record(folder: Path) -> RunRecord:
 
 def save_record(folder: Path, record: RunRecord) -> None:
     write_text(folder / run_files.RECORD, json.dumps({"format": FORMAT, **vars(record)}, default=vars))
+
+
+def starting_folders(run: Path, output_dir: Path, launched_in: str | None) -> list[Path]:
+    """Where a recipe's relative paths may start. A project that was moved whole is found by the run's own place."""
+    starts, parts = [], run.absolute().parts
+    kept = len(parts) - len(output_dir.parts)
+    if not output_dir.is_absolute() and parts[kept:] == output_dir.parts:
+        starts.append(Path(*parts[:kept]))
+    if launched_in:
+        starts.append(Path(launched_in))
+    return starts

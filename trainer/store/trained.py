@@ -20,7 +20,7 @@ from trainer.recipe.schema import Base, Recipe
 from trainer.store.checkpoints import Checkpoints, read_checkpoint
 from trainer.store.folder import RunFolder, is_run
 from trainer.store.identity import differing_components, has_same_weights
-from trainer.store.record import load_record
+from trainer.store.record import load_record, starting_folders
 from trainer.weights import LazyTensor, Weights, open_safetensors
 
 BASE_IDENTITY = "fitbooth.base_identity"
@@ -58,7 +58,7 @@ class Trained:
             recipe = read_recipe(self.run / run_files.RECIPE)
         else:
             return None
-        starts = _starting_folders(self.run, recipe.output_dir, record.launched_in)
+        starts = starting_folders(self.run, recipe.output_dir, record.launched_in)
         places = {key: _located(name, starts) for key in _PLACES_IN_BASE if (name := getattr(recipe.base, key))}
         samples = recipe.samples
         if samples.references:
@@ -233,17 +233,6 @@ def _by_component(tensors: Weights, base: Model, checkpoint: Path) -> dict[str, 
         component, name = key.split(".", 1)
         changed.setdefault(component, {})[name] = tensor
     return changed
-
-
-def _starting_folders(run: Path, output_dir: Path, launched_in: str | None) -> list[Path]:
-    """Where a recipe's relative paths may start. A project that was moved whole is found by the run's own place."""
-    starts, parts = [], run.absolute().parts
-    kept = len(parts) - len(output_dir.parts)
-    if not output_dir.is_absolute() and parts[kept:] == output_dir.parts:
-        starts.append(Path(*parts[:kept]))
-    if launched_in:
-        starts.append(Path(launched_in))
-    return starts
 
 
 def _located(name: str, starts: list[Path]) -> str:
