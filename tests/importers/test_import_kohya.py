@@ -64,6 +64,11 @@ def test_defaults_are_kohyas_and_cause_no_note():
             {"lr_scheduler": "cosine", "lr_warmup_steps": 0.05, "max_train_epochs": 10},
             {"optimizer.warmup_steps": "0.5 epochs"},
         ),
+        (
+            {"optimizer_type": "Adafactor", "optimizer_args": ["relative_step=False", "scale_parameter=False"]},
+            {"optimizer.name": "adafactor", "optimizer.weight_decay": 0, "optimizer.max_grad_norm": 1},
+        ),
+        ({"optimizer_type": "Adafactor"}, {"optimizer.name": "prodigy"}),
         ({"lr_scheduler_type": "CosineAnnealingLR"}, {"optimizer.schedule": "cosine"}),
         ({"optimizer_args": ["weight_decay=0.2,"]}, {"optimizer.weight_decay": 0.2}),
         ({"reg_data_dir": "reg", "train_batch_size": 4}, {"train.batch_size": 2, "train.steps": 1600}),

@@ -74,6 +74,15 @@ def slow(architecture, **sections):
         slow("sd21", lora={"dora": True}, data={"random_crop": True}),
         slow("flux1-schnell", memory={"quantize": "int8", "streamed_blocks": 5, "cache_text": False}),
         slow("flux1-dev", method="full", memory={"master_weights": "bf16"}),
+        slow(
+            "flux1-dev",
+            launches=(1, 2),
+            method="full",
+            optimizer={"name": "adafactor"},
+            samples=SAMPLES,
+            memory={"streamed_blocks": "all", "checkpointing": "all", "step_in_backward": True},
+        ),
+        slow("flux1-dev", method="full", train={"batch_size": 2}, memory={"streamed_blocks": 5, "micro_batch": 1}),
     ],
 )
 def test_every_phase_of_a_run_is_within_two_percent_of_its_prediction(tmp_path, architecture, sections):

@@ -34,6 +34,7 @@ KINDS = {
     "text encoder, dropout": {"train": {"text_encoder": True}, "lora": {"dropout": 0.3}, "data": {"flip": True}},
     "full": {"method": "full", "train": {"text_encoder": True, "ema": 0.9}},
     "full in bf16": {"method": "full", "memory": {"precision": "bf16", "master_weights": "bf16"}},
+    "adafactor": {"optimizer": {"name": "adafactor"}},
     "fp16": {"memory": {"precision": "fp16"}},
 }
 
@@ -100,7 +101,7 @@ def test_the_checkpoint_of_format_1_resumes(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("method", "owner", "name"),
-    [("lora", Trainee, "accumulate"), ("lora", Updater, "_update"), ("full", Updater, "_spans")],
+    [("lora", Trainee, "accumulate"), ("lora", Updater, "_update"), ("full", Updater, "_changes")],
     ids=["in a pass", "in the update", "with half the weights updated"],
 )
 def test_running_out_of_memory_replans_and_gives_the_same_weights(job, method, owner, name):

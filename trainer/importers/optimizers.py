@@ -23,6 +23,7 @@ ARGUMENTS = Table(
     differs("Prodigy's estimate starts at 1e-6 and grows freely", d0=1e-6, growth_rate=float("inf")),
     refused("fitbooth's optimizers have no such option", "amsgrad maximize", percentile_clipping=100),
 )  # fmt: skip
+_FIXED_IN_ADAFACTOR = {"beta1": None, "betas": None, "decay_rate": -0.8, "clip_threshold": 1.0}
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,9 @@ def set_optimizer(draft: Conversion, name: str, label: str, arguments: Settings,
         draft.report.add("differs", "Prodigy, its successor, takes its place", label)
         _set_prodigy(draft, arguments, rates)
     elif kind == "adafactor":
-        _replace_adafactor(draft, label, arguments, rates)
+        _set_adafactor(draft, label, arguments, rates)
     else:
-        reason = "fitbooth has AdamW and Prodigy; without it, 8-bit AdamW trains at its own default rate"
+        reason = "fitbooth has AdamW, Adafactor and Prodigy; without it, 8-bit AdamW trains at its own default rate"
         draft.report.add("refused", reason, label)
         arguments.dismiss(*arguments.values)
 
@@ -74,17 +75,20 @@ def _set_prodigy(draft: Conversion, arguments: Settings, rates: Rates) -> None:
     draft.copy(arguments, {f"optimizer.prodigy.{key}": name for key, name in names.items()})
 
 
-def _replace_adafactor(draft: Conversion, label: str, arguments: Settings, rates: Rates) -> None:
-    """People choose it to save memory, and mostly switch off all that sets it apart from Adam."""
+def _set_adafactor(draft: Conversion, label: str, arguments: Settings, rates: Rates) -> None:
+    """Ours takes a given rate, which is how most people use it."""
     if arguments["relative_step"] is not False or arguments["warmup_init"]:
         draft.report.add("differs", "it chose its own rate; Prodigy, which does so too, takes its place", label)
         draft.set("optimizer.name", "prodigy")
-    elif arguments["scale_parameter"] is not False:
-        reason = "it scaled the rate by each weight's size; 8-bit AdamW takes its place, at its own default rate"
-        draft.report.add("differs", reason, label)
     else:
-        draft.report.add("differs", "8-bit AdamW, which is as small, takes its place at the same rate", label)
-        _set_rates(draft, rates)
+        draft.set("optimizer.name", "adafactor")
+        if arguments["scale_parameter"] is False:
+            _set_rates(draft, rates)
+        else:
+            draft.report.add("differs", "it scaled the rate by each weight's size; the rate is now the default", label)
+        for name, ours in _FIXED_IN_ADAFACTOR.items():
+            if arguments.values.get(name, ours) != ours:
+                arguments.differs(name, "Adafactor has no momentum, and its usual decay and clipping threshold")
     draft.set("optimizer.weight_decay", arguments["weight_decay"] or 0.0, arguments.label("weight_decay"))
     arguments.dismiss(*arguments.values)
 

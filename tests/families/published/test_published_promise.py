@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from harness import ROOT, assert_identical, assert_same_weights, photos, unplanned
+from harness import ROOT, assert_identical, assert_same_weights, photos, trained_weights, unplanned
+from late_transport import LateTransport
 from plans import target, workload
 from preflight.full_size import assert_docs_row_is_true, shipped
 from run_helpers import PRIOR, SAMPLES, before_calls
@@ -24,7 +25,9 @@ from trainer.models.saving import save_pipeline
 from trainer.models.synthetic import known_family, random_model
 from trainer.preflight.planning.planner import make_plan
 from trainer.preflight.trace.stage import Stage
+from trainer.recipe.reader import build_recipe
 from trainer.recovery import Stopped
+from trainer.run.training import train
 
 LEAN = {
     "checkpointing": "all",
@@ -58,6 +61,17 @@ def test_recomputing_one_at_a_time_leaves_other_recipes_the_same(job, kind):
     job = job.but(**OTHER_RECIPES[kind]).but(optimizer={"lr": 0.01}, train={"steps": 2})
     lean = job.but(f"lean {kind}", memory={"micro_batch": 1, "checkpointing": "all", "keep_attention": True})
     assert_same_weights(job.but(kind).run(), lean.run(), base=job.model if "full" in kind else None)
+
+
+@slow
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_full_fine_tune_streams_its_blocks_and_learns_the_same(job, rows):
+    """With one row each block is updated in backward. With two, gradients add up on the host."""
+    job = job.but(method="full", optimizer={"name": "adafactor", "lr": 0.01}, train={"steps": 2, "batch_size": rows})
+    job = job.but(memory={"micro_batch": 1, "checkpointing": 2})
+    streamed = job.but(f"streamed {rows}", memory={"streamed_blocks": "all", "step_in_backward": rows == 1})
+    train(build_recipe(streamed.values), planner=unplanned, transports=lambda device: LateTransport())
+    assert_identical(job.but(f"resident {rows}").run(), trained_weights(streamed.output))
 
 
 @slow
