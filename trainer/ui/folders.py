@@ -56,8 +56,11 @@ class Folders:
         waiting, seen = [top], {top}
         while waiting:
             for entry in entries(waiting.pop()):
-                is_plain = not entry.is_symlink() and not entry.is_dir()
-                if not is_plain and (place := self.resolve(entry.path)) not in seen:
+                if not (entry.is_symlink() or entry.is_dir()):
+                    continue
+                # Windows' junctions pass for plain folders.
+                place = self.resolve(entry.path) if entry.is_symlink() or os.name == "nt" else Path(entry.path)
+                if place not in seen:
                     seen.add(place)
                     waiting.append(place)
         return top

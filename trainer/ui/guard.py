@@ -1,6 +1,7 @@
 """Decides who is answered, before any screen sees a request."""
 
 import secrets
+from collections import deque
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -51,6 +52,7 @@ def is_loopback(host: str) -> bool:
 class Guard:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
+        self._owners_connections: deque[object] = deque(maxlen=64)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -98,7 +100,13 @@ class Guard:
         """A proxy that the owner runs speaks for strangers."""
         if self._access.is_public or not request.client or any(name in request.headers for name in _PROXY_HEADERS):
             return False
-        return await run_in_threadpool(is_same_user, request.client.port, request.scope["server"][1])
+        # The server makes this pair once for each connection. A later one from the same port has another.
+        client = request.scope["client"]
+        if any(client is known for known in self._owners_connections):
+            return True
+        if is_owner := await run_in_threadpool(is_same_user, client[1], request.scope["server"][1]):
+            self._owners_connections.append(client)
+        return is_owner
 
 
 def _cookie(request: Request) -> str:

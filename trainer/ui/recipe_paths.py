@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -25,6 +25,14 @@ def check_model(name: str, folders: Folders, base: Path | None = None) -> None:
     """The same for one hub id or path."""
     if _is_path(name, base or folders.home):
         folders.resolve_tree(name, base)
+
+
+def check_base(recipe: Recipe, folders: Folders, starts: Sequence[Path]) -> None:
+    """Only what drawing from a run reads. Each path counts from every one of `starts` at which it exists."""
+    for start in (*starts, folders.home):
+        for path in _paths([recipe.base, recipe.samples, recipe.model], start, "model"):
+            if os.path.lexists(start / path.expanduser()):
+                folders.resolve_tree(path, start)
 
 
 def _paths(value: object, base: Path, key: str = "") -> Iterator[Path]:

@@ -3,6 +3,7 @@
 import os
 import shlex
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from trainer.ui.jobs.files import JobFiles
 State = Literal["queued", "running", "stopping", "finished", "stopped", "failed"]
 
 MOST_LOG_BYTES = 64_000
+_SECONDS_TO_APPEAR = 30
 _KILLED = (-9, 137)
 
 
@@ -37,8 +39,8 @@ class Job:
     subject: Path | None
     """The folder that it works on: a run's, or the pictures'."""
     state: State
-    seconds: float | None
-    """For which it has run."""
+    ended: float
+    """When it did or, if that is not on record, when it last wrote anything."""
     card: str | None
     progress: Progress | None
     cause: str = ""
@@ -64,7 +66,6 @@ def read_job(job: JobFiles) -> Job | None:
     state, cause, remedy = _state(job, bool(started))
     progress = job.read(files.PROGRESS) if state in ("running", "stopping") else {}
     ended = job.read(files.ENDED) or job.read(files.OUTCOME)
-    until = time.time() if state in ("running", "stopping") else ended.get("time")
     return Job(
         id=job.path.name,
         title=request["title"],
@@ -72,12 +73,17 @@ def read_job(job: JobFiles) -> Job | None:
         folder=Path(request["folder"]),
         subject=Path(request["subject"]) if request["subject"] else None,
         state=state,
-        seconds=until - started["time"] if started and until else None,
+        ended=ended.get("time") or _last_sign_of_life(job),
         card=started.get("card"),
         progress=Progress(**progress) if progress else None,
         cause=printable(cause),
         remedy=printable(remedy),
     )
+
+
+def is_waiting(queued: JobFiles, job: Job) -> bool:
+    """Whether a queued job has a supervisor, or is so new that this may still be starting."""
+    return queued.is_alive() or time.time() - job.submitted < _SECONDS_TO_APPEAR
 
 
 def read_log(job: JobFiles) -> str:
@@ -90,6 +96,13 @@ def read_log(job: JobFiles) -> str:
     # A line that is cut could hold the end of a secret, which would not be recognised.
     lines = text.splitlines()[1:] if start else text.splitlines()
     return printable("\n".join(line.rstrip() for line in lines))
+
+
+def _last_sign_of_life(job: JobFiles) -> float:
+    """Each write of its progress renames a file in its folder."""
+    with suppress(OSError):
+        return job.path.stat().st_mtime
+    return 0.0
 
 
 def _state(job: JobFiles, has_started: bool) -> tuple[State, str, str]:

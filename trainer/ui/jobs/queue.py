@@ -11,14 +11,14 @@ from trainer.errors import BadInput
 from trainer.ui.folders import Folders
 from trainer.ui.jobs import files
 from trainer.ui.jobs.files import JobFiles, all_jobs, jobs_folder, queue_lock
-from trainer.ui.jobs.job import Job, read_job, read_log
+from trainer.ui.jobs.job import Job, is_waiting, read_job, read_log
 from trainer.ui.jobs.spawning import start_supervisor
 
 MOST_ACTIVE_JOBS = 50
 
 
 class Jobs:
-    """Those that run in these folders."""
+    """Those that work on something in these folders."""
 
     def __init__(self, folders: Folders) -> None:
         self._folders = folders
@@ -33,7 +33,7 @@ class Jobs:
         words = [str(argument) for argument in arguments]
         if any("\0" in word for word in words):
             raise BadInput("A command cannot hold a null character.", "Remove it.")
-        folder, subject = self._folders.resolve(folder or "."), subject and self._folders.resolve(subject)
+        folder, subject = folder or self._folders.home, subject and self._folders.resolve(subject)
         with queue_lock():
             active = [job for job in map(read_job, all_jobs()) if job and job.is_active]
             for job in active:
@@ -82,12 +82,13 @@ class Jobs:
 
     def revive(self) -> None:
         """Gives each queued job a supervisor again, after a restart of the machine. A second one does no harm."""
-        for job in self.all():
-            if job.state == "queued" and not _files(job).is_alive():
-                start_supervisor(_files(job))
+        for each in all_jobs():
+            job = None if each.has(files.STARTED) else self.get(each.path.name)
+            if job and job.state == "queued" and not is_waiting(each, job):
+                start_supervisor(each)
 
     def _is_here(self, job: Job) -> bool:
-        return self._folders.holds(job.folder) and self._folders.holds(job.subject or job.folder)
+        return self._folders.holds(job.subject or job.folder)
 
 
 def _files(job: Job) -> JobFiles:

@@ -13,13 +13,11 @@ from filelock import Timeout
 from trainer.devices.visible import card_names, environment_for
 from trainer.ui.jobs import files
 from trainer.ui.jobs.files import JobFiles, all_jobs, queue_lock
-from trainer.ui.jobs.job import Job, read_job
+from trainer.ui.jobs.job import is_waiting, read_job
 from trainer.ui.jobs.processes import cards_in_use
 from trainer.ui.jobs.spawning import python_running
 
 _SECONDS_BETWEEN_LOOKS = 0.5
-_SECONDS_TO_APPEAR = 30
-"""For which a new job keeps its place in the queue while its supervisor starts."""
 
 
 def supervise(job: JobFiles) -> None:
@@ -50,17 +48,13 @@ def _free_card(own: JobFiles, cards: list[str]) -> str | None:
         # Machines that share a home folder share this one too.
         if (other.read(files.STARTED) or other.read(files.REQUEST)).get("machine") != platform.node():
             continue
-        if job.state == "queued" and job.id < own.path.name and _is_waiting(other, job):
+        if job.state == "queued" and job.id < own.path.name and is_waiting(other, job):
             return None
         if job.is_active:
             taken.add(job.card)
     free = [card for card in cards if card not in taken]
     in_terminals = cards_in_use() if free else set()
     return next((card for card in free if card not in in_terminals), None)
-
-
-def _is_waiting(other: JobFiles, job: Job) -> bool:
-    return other.is_alive() or time.time() - job.submitted < _SECONDS_TO_APPEAR
 
 
 def _run(job: JobFiles, card: str) -> int:

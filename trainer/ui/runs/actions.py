@@ -1,0 +1,99 @@
+"""The Runs screens' buttons, as the ordinary commands that they stand for."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from trainer import run_files
+from trainer.errors import BadInput
+from trainer.recipe.reader import read_recipe
+from trainer.store.record import starting_folders
+from trainer.ui.failures import Conflict, Missing
+from trainer.ui.jobs.job import Job
+from trainer.ui.recipe_paths import check_base, check_recipe
+from trainer.ui.runs.run import Run
+from trainer.ui.site import Site
+
+COMPARISONS = "comparisons"
+"""In a run's folder."""
+DEMO = "fitbooth-demo"
+_DEMO_RUN = "run"
+
+
+def stop(site: Site, run: Run) -> None:
+    if run.holder and run.is_in_terminal:
+        if os.name == "nt":  # where the signal would end it without saving
+            raise BadInput("This run was started in a terminal.", "Press Ctrl-C there.")
+        with suppress(psutil.NoSuchProcess):
+            run.holder.terminate()
+    elif run.job:
+        site.jobs.stop(run.job)
+
+
+def resume(site: Site, run: Run, changes: Sequence[str] = ()) -> Job:
+    """With `changes`, which are overrides, it amends the run."""
+    if run.is_active:
+        raise Conflict(f"{run.title} is {run.state}.", "Stop it first.")
+    if run.job and run.job.arguments[0] == "demo" and run.job.state != "finished" and not changes:
+        return start_demo(site, run.path.parent)
+    file = site.folders.resolve(run.path / run_files.RECIPE)
+    if file.is_file():
+        return _train(site, run, *_as_last_launched(site, run, file), changes)
+    if run.job and run.job.arguments[0] == "train":  # it has not yet got as far as keeping its recipe
+        return _train(site, run, run.job.folder, _recipe_words(run.job), changes)
+    raise Missing(f"{file} is not there, so the run's recipe is not known.", "Run its train command in a terminal.")
+
+
+def compare(site: Site, run: Run, prompts: Sequence[str], steps: Sequence[int], strengths: Sequence[float]) -> Job:
+    site.folders.resolve_tree(run.path)
+    recipe = run.record.launched_recipe() if run.record.recipe else read_recipe(run.path / run_files.RECIPE)
+    check_base(recipe, site.folders, starting_folders(run.path, recipe.output_dir, run.record.launched_in))
+    words = [f"--prompt={prompt}" for prompt in prompts]
+    words += [f"--checkpoint={step}" for step in steps] + [f"--strength={strength:g}" for strength in strengths]
+    arguments = ["compare", str(run.path), f"--out={run.path / COMPARISONS}", *words]
+    return site.jobs.submit(f"Compare {run.title}", arguments, subject=run.path)
+
+
+def start_demo(site: Site, folder: Path) -> Job:
+    folder = site.folders.resolve_tree(folder)
+    if (folder / run_files.RECIPE).exists():  # an earlier demo's, which the user may have edited
+        check_recipe(read_recipe(folder / run_files.RECIPE), site.folders, folder)
+    return site.jobs.submit("The demo", ["demo", folder], subject=folder / _DEMO_RUN)
+
+
+def _train(site: Site, run: Run, start: Path, words: list[str], changes: Sequence[str]) -> Job:
+    """`words` are a recipe's file and its overrides, whose paths start at `start`."""
+    file, *overrides = *words, *changes
+    recipe = read_recipe(site.folders.resolve(file, start), overrides)
+    check_recipe(recipe, site.folders, start)
+    if site.folders.resolve(recipe.output_dir, start) != run.path:
+        raise BadInput("A run cannot change its output_dir.", "Start a new run for that.")
+    arguments = ["train", file, *overrides, *(["--amend"] if changes else [])]
+    return site.jobs.submit(f"Train {run.title}", arguments, subject=run.path, folder=start)
+
+
+def _as_last_launched(site: Site, run: Run, file: Path) -> tuple[Path, list[str]]:
+    """The run's copy of its recipe holds a plan for the memory that was free then, so it is planned again."""
+    output_dir = read_recipe(file).output_dir
+    starts = starting_folders(run.path, output_dir, run.record.launched_in)
+    start = next(filter(os.path.isdir, starts), site.folders.home)
+    moved = [] if (start / output_dir).resolve() == run.path else [f"output_dir={run.path}"]
+    return start, [str(file), *moved, "memory=", *_chosen_memory(site, run)]
+
+
+def _chosen_memory(site: Site, run: Run) -> list[str]:
+    """As overrides, the `memory` keys that the user set, where a job tells them from those that the plan chose."""
+    for job in reversed(run.jobs):
+        if job.arguments[0] == "train" and job.state != "failed":
+            file, *overrides = _recipe_words(job)
+            with suppress(BadInput):
+                memory = read_recipe(site.folders.resolve(file, job.folder), overrides).memory
+                return [f"memory.{key}={value}" for key, value in memory.model_dump(exclude_defaults=True).items()]
+    return []
+
+
+def _recipe_words(job: Job) -> list[str]:
+    return [word for word in job.arguments[1:] if not word.startswith("--")]

@@ -1,0 +1,132 @@
+"""The list of runs, a run's own screen, and what their buttons and links lead to."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import FileResponse
+from pydantic import BaseModel, Field, FiniteFloat, PositiveInt
+
+from trainer import run_files
+from trainer.errors import BadInput
+from trainer.files import read_text
+from trainer.publish.report import report_values
+from trainer.recipe.document import MAX_BYTES
+from trainer.ui.failures import Missing
+from trainer.ui.jobs.job import Job
+from trainer.ui.runs import actions, drawn_files
+from trainer.ui.runs.addresses import address, query_value
+from trainer.ui.runs.run import Run, all_runs, open_run
+from trainer.ui.site import Site, ThisSite, page
+
+router = APIRouter()
+MOST_LISTED = 200
+
+
+def _named_run(request: Request, site: ThisSite) -> Run:
+    return open_run(site, query_value(request, "path"))
+
+
+ThisRun = Annotated[Run, Depends(_named_run)]
+
+
+class Amendment(BaseModel):
+    changes: list[str] = Field([], max_length=100)
+
+
+class Comparison(BaseModel):
+    prompts: list[str] = Field([], max_length=100)
+    steps: list[PositiveInt] = Field([], max_length=200)
+    strengths: list[FiniteFloat] = Field([], max_length=20)
+
+
+@router.get("/")
+def list_of_runs(site: ThisSite) -> Response:
+    site.jobs.revive()
+    jobs = site.jobs.all()
+    runs = all_runs(site, jobs)
+    queue = [job for job in jobs if job.is_active]
+    values = {"runs": runs[:MOST_LISTED], "left_out": len(runs[MOST_LISTED:]), "queue": queue}
+    return page("runs/list.html.j2", screen="runs", folders=site.folders, address=address, **values)
+
+
+@router.get("/run")
+def one_run(run: ThisRun, site: ThisSite) -> Response:
+    site.jobs.revive()
+    values = {"log": site.jobs.log(run.job) if run.job else None}
+    if not run.unreadable:
+        values |= _contents(run, site)
+    # The report's sections call the summary `run`.
+    return page("runs/run.html.j2", screen="runs", shown=run, address=address, **values)
+
+
+def _contents(run: Run, site: Site) -> dict[str, Any]:
+    comparing = next((job for job in reversed(run.jobs) if job.arguments[0] == "compare"), None)
+    comparing_log = site.jobs.log(comparing) if comparing else ""
+    recipe = run.path / run_files.RECIPE
+    return (report_values(run.folder) if run.record.summary else {}) | {
+        "link": lambda sample: address("/run/picture", path=run.path / sample.name),
+        "thumbnail": lambda sample: address("/run/picture", path=run.path / sample.name, small=1),
+        "downloads": run.folder.downloads,
+        "comparing": comparing,
+        "comparing_log": comparing_log,
+        "grids": drawn_files.grids(run, comparing_log),
+        "demo_result": drawn_files.demo_result(run),
+        "recipe": read_text(recipe, MAX_BYTES) if recipe.is_file() else "",
+    }
+
+
+@router.get("/run/picture")
+def picture(request: Request, site: ThisSite, small: bool = False) -> Response:
+    path = site.folders.resolve(query_value(request, "path"))
+    drawn_files.check_png(path)
+    if small:
+        return Response(drawn_files.thumbnail(path, path.stat().st_mtime_ns), media_type="image/jpeg")
+    return FileResponse(path, media_type="image/png")
+
+
+@router.get("/run/download")
+def download(request: Request, run: ThisRun, site: ThisSite) -> Response:
+    name = query_value(request, "file")
+    for each in (each for files in run.folder.downloads.values() for each in files if each.name == name):
+        saved_as = Path(run_files.lora_name(each.saved_as.removesuffix(".safetensors"), None)).name
+        path = site.folders.resolve(name, run.path)
+        return FileResponse(path, media_type="application/octet-stream", filename=saved_as)
+    raise Missing(f"{run.title} has no LoRA {name}.", "It may have been pruned or moved.")
+
+
+@router.post("/api/run/stop", status_code=204)
+def stop(run: ThisRun, site: ThisSite) -> None:
+    actions.stop(site, run)
+
+
+@router.post("/api/run/resume")
+def resume(run: ThisRun, site: ThisSite) -> dict[str, str]:
+    return _started(actions.resume(site, run))
+
+
+@router.post("/api/run/amend")
+def amend(asked: Amendment, run: ThisRun, site: ThisSite) -> dict[str, str]:
+    if not asked.changes:
+        raise BadInput("Nothing is changed.", "Change a setting, or resume the run as it is.")
+    return _started(actions.resume(site, run, asked.changes))
+
+
+@router.post("/api/run/compare")
+def compare(asked: Comparison, run: ThisRun, site: ThisSite) -> dict[str, str]:
+    return _started(actions.compare(site, run, asked.prompts, asked.steps, asked.strengths))
+
+
+@router.delete("/api/run/jobs", status_code=204)
+def forget(run: ThisRun, site: ThisSite) -> None:
+    for job in run.jobs:
+        site.jobs.forget(job)
+
+
+@router.post("/api/demo")
+def demo(site: ThisSite) -> dict[str, str]:
+    return _started(actions.start_demo(site, site.folders.home / actions.DEMO))
+
+
+def _started(job: Job) -> dict[str, str]:
+    return {"job": job.id, "page": address("/run", path=job.subject)}

@@ -1,0 +1,146 @@
+"""A run as it stands now: what its folder says, together with its jobs and the process that holds it."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+
+from trainer import run_files
+from trainer.errors import Failure
+from trainer.store.folder import is_run
+from trainer.store.metrics import read_metrics
+from trainer.store.record import RunRecord, Sample
+from trainer.ui.failures import Missing
+from trainer.ui.folders import Folders
+from trainer.ui.jobs.job import Job
+from trainer.ui.jobs.processes import command_in, folder_holders
+from trainer.ui.runs.confined import ConfinedRun
+from trainer.ui.runs.finding import find_runs
+from trainer.ui.site import Site
+
+TRAINING_COMMANDS = ("train", "script", "demo")
+_DAMAGE = (OSError, ValueError, TypeError, KeyError, AttributeError, ZeroDivisionError)
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    folders: Folders
+    jobs: list[Job]
+    """All that have worked on it, oldest first."""
+    holder: psutil.Process | None
+
+    @cached_property
+    def folder(self) -> ConfinedRun:
+        return ConfinedRun(self.path, self.folders)
+
+    @property
+    def record(self) -> RunRecord:
+        return self.folder.record
+
+    @cached_property
+    def unreadable(self) -> Failure | None:
+        """Why the rest cannot be asked for. One bad run must not take the list with it."""
+        try:
+            _ = self.percent, self.newest_sample
+        except Failure as failure:
+            return failure
+        except _DAMAGE:
+            return Failure(f"The record of {self.path} cannot be read.", "Check the folder's permissions and its disk.")
+        return None
+
+    @property
+    def name(self) -> str:
+        return self.folders.name(self.path)
+
+    @property
+    def title(self) -> str:
+        return self.path.parent.name if self.path.name == "run" else self.path.name
+
+    @cached_property
+    def job(self) -> Job | None:
+        """The one that trains it, or last did, unless a terminal has launched it since."""
+        job = next((job for job in reversed(self.jobs) if job.arguments[0] in TRAINING_COMMANDS), None)
+        if job and not job.is_active and (self.holder or self.written > job.ended):
+            return None
+        return job
+
+    @cached_property
+    def written(self) -> float:
+        with suppress(OSError):
+            return os.lstat(self.path / run_files.RECORD).st_mtime
+        return 0.0
+
+    @property
+    def changed(self) -> float:
+        return max([self.written, *(job.submitted for job in self.jobs)])
+
+    @property
+    def is_in_terminal(self) -> bool:
+        return self.holder is not None and not (self.job and self.job.state != "queued")
+
+    @property
+    def is_active(self) -> bool:
+        return self.holder is not None or bool(self.job and self.job.is_active)
+
+    @cached_property
+    def state(self) -> str:
+        """A job's state, or `interrupted` for a run that was killed, or `unreadable`."""
+        if self.is_in_terminal:
+            return "running"
+        if self.job and (self.job.is_active or self.job.state == "failed"):
+            return self.job.state
+        if self.unreadable:
+            return "unreadable"
+        status = self.record.summary["status"] if self.record.summary else "finished" if self.record.finished else ""
+        if status in ("finished", "stopped"):
+            return status
+        return "stopped" if self.job and self.job.state == "stopped" else "interrupted"
+
+    @cached_property
+    def step(self) -> int:
+        if not (summary := self.record.summary):
+            return 0
+        # The summary is written once a minute, and the metrics at every step.
+        timed = read_metrics(self.path).seconds if summary["status"] == "running" else []
+        return max([summary["step"], *(step for step, _ in timed[-1:])])
+
+    @property
+    def percent(self) -> int:
+        return min(100, 100 * self.step // self.record.summary["steps"]) if self.record.summary else 0
+
+    @property
+    def newest_sample(self) -> Sample | None:
+        return max(self.record.samples, key=lambda sample: sample.step, default=None)
+
+
+def all_runs(site: Site, jobs: list[Job]) -> list[Run]:
+    """Active ones first, then the newest."""
+    holders = _training_holders()
+    subjects = [job.subject for job in jobs if job.subject and job.arguments[0] in TRAINING_COMMANDS]
+    paths = filter(site.folders.holds, dict.fromkeys([*find_runs(site.folders), *holders, *subjects]))
+    runs = [Run(path, site.folders, [job for job in jobs if job.subject == path], holders.get(path)) for path in paths]
+    return sorted(runs, key=lambda run: (not run.is_active, -run.changed))
+
+
+def open_run(site: Site, name: str) -> Run:
+    path = site.folders.resolve(name)
+    run = Run(
+        path, site.folders, [job for job in site.jobs.all() if job.subject == path], _training_holders().get(path)
+    )
+    if not (run.job or run.holder or is_run(path)):
+        raise Missing(f"There is no run in {name}.", "It may have been moved. The Runs screen lists them all.")
+    return run
+
+
+def _training_holders() -> dict[Path, psutil.Process]:
+    """A run holds its folder while it plans, before it has written anything there. Other commands hold folders too."""
+    holders = {}
+    for path, process in folder_holders().items():
+        with suppress(psutil.Error):
+            if is_run(path) or command_in(process.cmdline()) in ("train", "script"):
+                holders[path] = process
+    return holders
