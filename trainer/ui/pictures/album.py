@@ -1,0 +1,83 @@
+"""An open folder: its listing, kept fresh, and what the check has found in it."""
+
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.data.example import Stored
+from trainer.data.inspection import Facts
+from trainer.data.walk import MayRead
+from trainer.files import user_cache
+from trainer.seeds import digest
+from trainer.ui.pictures.checking import Checker
+from trainer.ui.pictures.listing import Item, Listing, list_pictures
+
+# A page that keeps asking spends at most about a fifth of a core on listing its folder again.
+_REST_PER_SECOND_OF_LISTING = 4
+# One for all folders, since one may lie inside another.
+_changing = threading.Lock()
+
+
+def files_of(item: Item) -> list[Stored]:
+    return [item.entry.picture, item.entry.mask] if item.entry.mask else [item.entry.picture]
+
+
+@dataclass(frozen=True)
+class Checked:
+    """What is known at one moment. A file that is yet to be checked has None."""
+
+    facts: dict[Stored, Facts | str | None]
+    copies: dict[str, list[Item]]
+    """The pictures that have each content."""
+
+    def is_waiting(self, item: Item) -> bool:
+        return any(self.facts[file] is None for file in files_of(item))
+
+
+class Album:
+    def __init__(self, folder: Path, inside: MayRead) -> None:
+        self.folder, self.inside = folder, inside
+        self.cache = user_cache() / "pictures" / digest(os.fsencode(folder).hex())[:16]
+        self.checker = Checker(self.cache)
+        self._lock = threading.Lock()
+        self._listing: Listing | None = None
+        self._fresh_until = 0.0
+
+    def listing(self) -> Listing:
+        """As the folder is now, or was a moment ago."""
+        with self._lock:
+            if self._listing is None or time.monotonic() > self._fresh_until:
+                start = time.monotonic()
+                self._listing = list_pictures(self.folder, self.inside)
+                end = time.monotonic()
+                self._fresh_until = end + (end - start) * _REST_PER_SECOND_OF_LISTING
+            return self._listing
+
+    def item(self, id: str) -> Item:
+        """Without listing the folder again, if it is known."""
+        known = self._listing
+        return known.items[id] if known and id in known.items else self.listing().item(id)
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """For one writer at a time. Within it and after it, the listing is read anew."""
+        with _changing:
+            self._fresh_until = 0.0
+            try:
+                yield
+            finally:
+                with self._lock:
+                    self._fresh_until = 0.0
+
+    def checked(self, listing: Listing) -> Checked:
+        facts = {file: self.checker.known(file) for item in listing.items.values() for file in files_of(item)}
+        copies = defaultdict(list)
+        for item in listing.items.values():
+            if isinstance(found := facts[item.entry.picture], Facts):
+                copies[found.digest].append(item)
+        return Checked(facts, copies)

@@ -1,0 +1,168 @@
+// An open folder: asks the server what to show, and keeps the grid in step with the disk.
+
+import { act, confirm, element, pause, request, showProblem } from "/static/page.js";
+import { isCaptioning, offerCaptioning } from "./captioning.js";
+import { Card } from "./card.js";
+import { address, byId, counted, debounced, given, number, setText } from "./common.js";
+import { drawOverview } from "./overview.js";
+import { offerReplace } from "./replace.js";
+import { offerSizing, sizing } from "./sizing.js";
+import { acceptFiles, showLastUpload, upload } from "./upload.js";
+import { isLooking, look, turn } from "./viewer.js";
+
+const BUSY_PAUSE = 400;
+const IDLE_PAUSE = 4000;
+const NO_MATCH = { all: "No picture matches.", uncaptioned: "Every picture has a caption.", problems: "No problems found." };
+
+const query = new URLSearchParams(location.search);
+const filter = {
+  show: Object.hasOwn(NO_MATCH, query.get("show")) ? query.get("show") : "all",
+  search: query.get("search") ?? "",
+  page: Math.max(1, parseInt(query.get("page")) || 1),
+};
+let cards = [];
+let latest = null;
+let lastAsked = 0;
+let lastDrawn = 0;
+/** The last request for which the grid must be laid out anew. */
+let lastMoved = 0;
+
+const unsaved = () => cards.filter(card => card.editor.isUnsaved);
+const saveAll = () => Promise.all(unsaved().map(card => card.editor.save()));
+const ids = some => some.map(card => card.id);
+
+/** Without `isMove`, the pictures on screen stay, whatever the filter now says of them. */
+async function refresh(isMove = false) {
+  const [asked, askedAt, sized] = [++lastAsked, performance.now(), sizing()];
+  if (isMove) lastMoved = asked;
+  const keep = lastDrawn < lastMoved ? [] : ids(cards);
+  try {
+    const view = await request("POST", address("view", sized), { ...filter, keep, unsaved: ids(unsaved()) });
+    if (asked < Math.max(lastDrawn, lastMoved)) return;
+    [latest, lastDrawn, filter.page] = [view, asked, view.page];
+    byId("trouble").replaceChildren();
+    drawOverview(view, restore);
+    drawCards(view, sized, askedAt);
+    drawPagers(view);
+  } catch (problem) {
+    if (!byId("trouble").textContent.startsWith(problem.message)) showProblem(problem, byId("trouble"));
+  }
+}
+
+function drawCards(view, sized, askedAt) {
+  const old = new Map(cards.map(card => [card.id, card]));
+  const listed = view.cards.map(picture => {
+    const card = old.get(picture.id) ?? new Card(picture.id, { onLook: card => look(card, () => cards), onRemove: remove, onSaved: refreshSoon });
+    card.update(picture, sized, askedAt);
+    old.delete(card.id);
+    return card;
+  });
+  // What somebody has typed stays, even if its picture has gone.
+  const gone = [...old.values()];
+  for (const card of gone) if (!card.editor.isUnsaved) card.root.remove();
+  cards = [...gone.filter(card => card.editor.isUnsaved), ...listed];
+  const grid = byId("cards");
+  cards.forEach((card, place) => grid.children[place] === card.root || grid.insertBefore(card.root, grid.children[place] ?? null));
+  byId("no-match").hidden = cards.length > 0;
+  setText(byId("no-match"), view.waiting && filter.show === "problems" ? "None so far." : NO_MATCH[filter.search ? "all" : filter.show]);
+}
+
+function drawPagers({ page, pages, next, found }) {
+  for (const pager of document.querySelectorAll(".pager")) {
+    const [back, label, on] = pager.children;
+    back.hidden = on.hidden = pages === 1 && !next;
+    back.setAttribute("aria-disabled", page === 1);
+    on.setAttribute("aria-disabled", !next);
+    setText(label, [filter.search && counted(found, "match", "matches"), pages > 1 && `Page ${number(page)} of ${number(pages)}`].filter(Boolean).join(" · "));
+  }
+}
+
+async function move(values) {
+  await saveAll();
+  Object.assign(filter, values);
+  const unusual = Object.entries(filter).filter(([name, value]) => value !== { show: "all", search: "", page: 1 }[name]);
+  history.replaceState(null, "", `?${new URLSearchParams([["folder", given.folder], ...unusual])}`);
+  await refresh(true);
+}
+
+async function remove(card) {
+  const { name } = card.picture;
+  const detail = "It is moved, with its caption file and mask, into .fitbooth-removed in this folder. You can put it back.";
+  if (!(await confirm(`Remove ${name}?`, detail, "Remove"))) return;
+  await act(card.part(".remove"), async () => {
+    await card.editor.save();
+    const { ticket } = await request("POST", address("remove", { id: card.id }));
+    const place = cards.indexOf(card);
+    await refresh();
+    (cards[place] ?? cards.at(-1))?.part(".remove").focus();
+    offerUndo(name, ticket);
+  });
+}
+
+function offerUndo(name, ticket) {
+  const undo = element("button", { class: "small" }, "Undo");
+  const notice = element("div", { class: "notice" }, undo, `Removed ${name}.`);
+  undo.onclick = () => restore(undo, ticket).then(() => notice.remove());
+  byId("notices").append(notice);
+  setTimeout(() => notice.remove(), 10_000);
+}
+
+function restore(button, ticket) {
+  return act(button, async () => {
+    await request("POST", address("restore", { ticket }));
+    await move({});
+    if (!button.isConnected) (byId("removed").hidden ? byId("search") : byId("removed").firstElementChild).focus();
+  });
+}
+
+const refreshSoon = debounced(refresh, 100);
+
+for (const choice of document.getElementsByName("show")) {
+  choice.checked = choice.value === filter.show;
+  choice.onchange = () => move({ show: choice.value, page: 1 });
+}
+byId("search").value = filter.search;
+byId("search").oninput = debounced(() => move({ search: byId("search").value, page: 1 }), 200);
+for (const button of document.querySelectorAll("[data-turns]")) {
+  button.onclick = async () => {
+    if (button.getAttribute("aria-disabled") === "true") return;
+    await move({ page: button.dataset.turns === "on" ? latest.next : filter.page - 1 });
+    if (byId("cards").getBoundingClientRect().top > 0) return;
+    byId("search").scrollIntoView();
+    cards[0]?.editor.box.focus({ preventScroll: true });
+  };
+}
+
+document.addEventListener("keydown", async event => {
+  const place = cards.findIndex(card => card.editor.box === event.target);
+  if (place < 0 || event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  cards[place].editor.save();
+  if (isLooking()) turn(1);
+  else if (cards[place + 1]) cards[place + 1].editor.box.focus();
+  else if (latest.next) await move({ page: latest.next }).then(() => cards[0]?.editor.box.focus());
+});
+
+// A link waits for what has just been typed. Only what could not be saved makes the browser ask.
+document.addEventListener("click", async event => {
+  const link = event.target.closest("a[href^='/']");
+  if (!link || !unsaved().length || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  await saveAll();
+  location.assign(link.href);
+});
+addEventListener("beforeunload", event => unsaved().length && event.preventDefault());
+addEventListener("focus", refreshSoon);
+
+offerSizing(refresh);
+offerReplace(saveAll, refresh);
+offerCaptioning(() => latest.counts, saveAll, refresh);
+acceptFiles(files => upload(files, given.folder, refreshSoon).then(() => move({})));
+showLastUpload();
+await refresh();
+for (let waited = 0; ; await pause(BUSY_PAUSE)) {
+  waited += BUSY_PAUSE;
+  if (document.hidden || (waited < IDLE_PAUSE && !latest?.waiting && !isCaptioning())) continue;
+  waited = 0;
+  await refresh();
+}
