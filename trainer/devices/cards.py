@@ -115,7 +115,13 @@ def card_like(name: str, size: float, bf16: bool, fp16: bool = True) -> Card:
 
 def with_common_types(card: Card, others: Sequence[Card]) -> Card:
     """`card`, computing only in what all of `others` can."""
-    return replace(card, bf16=all(each.bf16 for each in others), fp16=all(each.fp16 for each in others))
+    return replace(
+        card,
+        bf16=all(each.bf16 for each in others),
+        fp16=all(each.fp16 for each in others),
+        int8_tops=card.int8_tops if all(each.int8_tops for each in others) else 0,
+        fp8_tflops=card.fp8_tflops if all(each.fp8_tflops for each in others) else 0,
+    )
 
 
 def usable_bytes(card: Card, vram: float) -> int:

@@ -22,6 +22,8 @@ Planner = Callable[[Workload, Target], Plan]
 
 _SHARE_AFTER_RUNNING_OUT = 0.9
 _NUMERICS = (*LOSSLESS, "precision")
+_WEIGHTS_FORM = ("quantize", "matmul")
+"""Each limits the other, so a recipe that changes one frees both."""
 
 
 def tightest(targets: list[Target]) -> Target:
@@ -70,7 +72,10 @@ def corrected_plan(tight: Plan, target: Target, planner: Planner) -> Plan:
 
 def _with_earlier_numerics(plan: Plan, earlier: Mapping[str, Any], planner: Planner) -> Plan:
     """What happens to be free at a resume must not change what is learned."""
-    kept = {key: earlier[key] for key in _NUMERICS if key in earlier and key not in pinned(plan.work)}
+    earlier, pins = {"matmul": "exact", **earlier} if earlier else {}, pinned(plan.work)
+    kept = {key: earlier[key] for key in _NUMERICS if key in earlier and key not in pins}
+    if any(key in pins and pins[key] != earlier.get(key) for key in _WEIGHTS_FORM):
+        kept = {key: value for key, value in kept.items() if key not in _WEIGHTS_FORM}
     differing = " ".join(f"{k}={str(value).lower()}" for k, value in kept.items() if value != getattr(plan.settings, k))
     if not differing:
         return plan

@@ -31,13 +31,15 @@ def sample_pictures(plan: Plan, step: int, identity: dict[str, Any], recorded: l
         if each.step == step
     }
     # A picture that is not on record may be from a launch that was killed, and had other weights at this step.
-    weights = (
+    weights: tuple = (
         without_reading(identity),
         recipe.train.steps,
         settings.precision,
         settings.quantize,
         settings.master_weights,
     )
+    if settings.matmul != "exact":
+        weights += (settings.matmul,)
     pictures = []
     for index, (prompt, seed, sampling) in enumerate(wanted_samples(plan.work)):
         path = known.get((prompt, seed, digest(sampling.facts())))

@@ -93,7 +93,7 @@ class Generation:
             adapter_fingerprint(self.adapter),
             self.options,
             self.settings.precision,
-            self.settings.quantize,
+            self.settings.quantize if self.settings.matmul == "exact" else ("matmul", self.settings.matmul),
             self.settings.vae_tiling if self.for_training else self.settings.tile_samples,
         )
 

@@ -16,7 +16,9 @@ def disk_gbps(card: Card) -> float:
 
 def seconds(cost: Cost, card: Card, precision: str, streamed_bytes: float = 0, from_disk: bool = False) -> float:
     tflops = card.fp32_tflops if precision == "fp32" else card.half_tflops
-    busy = (cost.flops / (tflops * 1e12) + cost.bytes_moved / (card.memory_gbps * 1e9)) / _EFFICIENCY
+    multiplying = (cost.flops - cost.int8_flops - cost.fp8_flops) / tflops
+    multiplying += cost.int8_flops / (card.int8_tops or tflops) + cost.fp8_flops / (card.fp8_tflops or tflops)
+    busy = (multiplying / 1e12 + cost.bytes_moved / (card.memory_gbps * 1e9)) / _EFFICIENCY
     launching = cost.operators * _SECONDS_PER_OPERATOR
     copying = cost.bytes_copied / (card.link_gbps * 1e9)
     streaming = streamed_bytes / (1e9 * min(card.link_gbps, disk_gbps(card) if from_disk else card.link_gbps))

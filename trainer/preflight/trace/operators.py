@@ -8,6 +8,9 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.utils.flop_counter import flop_registry
 
+from trainer.memory.eight_bit_kernel import EIGHT_BIT_LINEAR, copied_bytes
+from trainer.preflight.trace.usage import Product
+
 aten = torch.ops.aten
 DEVICE_OF = torch.ops.prim.device.default
 READ_VALUE = aten._local_scalar_dense.default
@@ -49,5 +52,19 @@ def flops(func: Any, args: tuple, kwargs: dict, result: Any) -> int:
         return 4 * args[0].numel() * args[1].shape[-2]
     if func is ATTENTION_BACKWARD:
         return 10 * args[1].numel() * args[2].shape[-2]
+    if func is EIGHT_BIT_LINEAR:
+        return 2 * args[0].numel() * len(args[1])
     formula = flop_registry.get(aten.addmm if func is aten.addmm_.default else func.overloadpacket)
     return formula(*args, **kwargs, out_val=result) if formula else 0
+
+
+def reordered_bytes(func: Any, args: tuple) -> int:
+    """What an operator copies within one call, on any device."""
+    return copied_bytes(*args) if func is EIGHT_BIT_LINEAR else 0
+
+
+def product_of(func: Any, args: tuple) -> Product | None:
+    if func not in (aten.mm.default, aten.addmm.default):
+        return None
+    first, second = args[-2:]
+    return Product(len(first), len(second), second.shape[1], second.is_contiguous())

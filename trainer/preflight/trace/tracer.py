@@ -16,8 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from trainer.devices.backend import Backend
 from trainer.devices.cpu.backend import HOST_BACKEND
 from trainer.devices.transport import Transport
+from trainer.memory.eight_bit import TYPES
+from trainer.memory.eight_bit_kernel import EIGHT_BIT_LINEAR
 from trainer.preflight.trace import operator_cache, operators
-from trainer.preflight.trace.usage import Cost, Usage
+from trainer.preflight.trace.usage import Cost, Product, Usage
 
 DEVICE, HOST, FILE = "device", "host", "file"
 
@@ -68,16 +70,20 @@ class Tracer(TorchDispatchMode):
         self._peaks, self._peak_parts = self.live.copy(), self._parts.copy()
         self._peak_with_workspace = self.live[DEVICE]
         self._flops = self._bytes_moved = self._operators = self._bytes_copied = 0
+        self._eight_bit_flops: Counter[torch.dtype] = Counter()
+        self._products: Counter[Product] = Counter()
 
     @property
     def cost(self) -> Cost:
-        return Cost(self._flops, self._bytes_moved, self._operators, self._bytes_copied)
+        int8, fp8 = (self._eight_bit_flops[TYPES[kind]] for kind in ("int8", "fp8"))
+        return Cost(self._flops, self._bytes_moved, self._operators, self._bytes_copied, int8, fp8)
 
     def usage(self) -> Usage:
         peak = self._peaks[DEVICE]
         parts = {part: nbytes for part, nbytes in self._peak_parts.items() if nbytes}
         others = {place: nbytes for place, nbytes in self._peaks.items() if place not in (DEVICE, HOST, FILE)}
-        return Usage(peak, parts, max(0, self._peak_with_workspace - peak), self._peaks[HOST], self.cost, others)
+        workspace = max(0, self._peak_with_workspace - peak)
+        return Usage(peak, parts, workspace, self._peaks[HOST], self.cost, others, list(self._products.items()))
 
     def take_recent_peak(self) -> int:
         """The device's peak since the last call."""
@@ -117,6 +123,8 @@ class Tracer(TorchDispatchMode):
         place = self._forced_place or next(iter(places), None)
         outputs = operators.tensors_in((result,))
         fresh = [self._track(tensor, place) for tensor in outputs]
+        if "out" in kwargs:  # it is written, and not read
+            inputs = operators.tensors_in(args)
         if len(places) > 1 and func is operators.COPY:
             self._bytes_copied += args[0].nbytes
             if known[-1] and known[-1].place == FILE and self.labels_loaded:
@@ -128,11 +136,17 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _account(self, func: Any, args: tuple, kwargs: dict, result: Any, touched: list[Tensor], place: str) -> None:
+        reordered = operators.reordered_bytes(func, args)
         if not operators.only_allocates(func):
+            flops = operators.flops(func, args, kwargs, result)
             self._operators += 1
-            self._flops += operators.flops(func, args, kwargs, result)
-            self._bytes_moved += sum(tensor.nbytes for tensor in touched)
-        scratch = (HOST_BACKEND if place == HOST else self.backend).scratch_bytes(func, args, result)
+            self._flops += flops
+            self._bytes_moved += sum(tensor.nbytes for tensor in touched) + 2 * reordered
+            if func is EIGHT_BIT_LINEAR:
+                self._eight_bit_flops[args[0].dtype] += flops
+            elif product := operators.product_of(func, args):
+                self._products[product] += 1
+        scratch = reordered + (HOST_BACKEND if place == HOST else self.backend).scratch_bytes(func, args, result)
         if place == DEVICE:
             workspace = self.backend.workspace_bytes(func, args, result)
             self._peak_with_workspace = max(self._peak_with_workspace, self.live[DEVICE] + scratch + workspace)

@@ -1,6 +1,7 @@
 """What a trace finds."""
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,9 @@ class Cost:
     operators: float = 0
     bytes_copied: float = 0
     """Between host and device."""
+    int8_flops: float = 0
+    fp8_flops: float = 0
+    """Parts of `flops`."""
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(
@@ -20,13 +24,25 @@ class Cost:
             self.bytes_moved + other.bytes_moved,
             self.operators + other.operators,
             self.bytes_copied + other.bytes_copied,
+            self.int8_flops + other.int8_flops,
+            self.fp8_flops + other.fp8_flops,
         )
 
     def __mul__(self, factor: float) -> "Cost":
-        return Cost(self.flops * factor, self.bytes_moved * factor, self.operators * factor, self.bytes_copied * factor)
+        return Cost(*(amount * factor for amount in vars(self).values()))
 
     def __sub__(self, other: "Cost") -> "Cost":
         return self + other * -1
+
+
+class Product(NamedTuple):
+    """Of two matrices."""
+
+    rows: int
+    summed: int
+    columns: int
+    is_backward: bool
+    """The second matrix is not transposed, as a linear layer's weight is in forward."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +56,8 @@ class Usage:
     host_bytes: int = 0
     cost: Cost = Cost()
     other_cards: dict[str, int] = field(default_factory=dict)
+    products: list[tuple[Product, int]] = field(default_factory=list)
+    """Each with how often it was made."""
 
     def then(self, other: "Usage") -> "Usage":
         """One after the other, the first having been freed."""

@@ -11,6 +11,7 @@ _LEEWAY = 0.02
 _LOSS_LEEWAY = 0.005
 _ROUNDINGS = 3
 _NEGLIGIBLE = 1e-4
+_LEAST_COSINE = 0.9
 
 
 @dataclass(frozen=True)
@@ -45,4 +46,14 @@ def disagreement(found: PassResult, plain: PassResult, rounded: PassResult) -> s
         # Rounding errors point every way. One along the gradient, as from a wrong factor, stands out sooner.
         if overall > _ROUNDINGS * noise + _LEEWAY or along > noise + _LEEWAY:
             return f"the gradient of {name} was off by {overall:.0%}"
+    return None
+
+
+def loss_of_direction(found: PassResult, plain: PassResult) -> str | None:
+    """For arithmetic that is meant to be coarse: whether it is too coarse for this model."""
+    if not found.is_finite:
+        return "its results were not finite"
+    ours, theirs = (torch.cat([each.gradients[name] for name in plain.gradients]).double() for each in (found, plain))
+    if (product := float(ours @ theirs)) < _LEAST_COSINE * (sizes := float(ours.norm() * theirs.norm())):
+        return f"its gradient's cosine with the plain path's was only {product / sizes:.2f}"
     return None

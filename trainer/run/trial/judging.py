@@ -1,7 +1,7 @@
 """Each part of the tuned path is kept only if it agrees with the plain path, fits the budget, and is faster."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,8 @@ from trainer.families.parts.component import Fields
 from trainer.preflight.planning.options import pinned
 from trainer.preflight.planning.plan import Plan, size_text
 from trainer.preflight.planning.tuned_path import TUNED_KEYS, repays_trying_attention, room_for_tuning
-from trainer.run.trial.agreement import disagreement
+from trainer.run.trial.agreement import disagreement, loss_of_direction
+from trainer.run.trial.kernel_audit import KernelAudit
 from trainer.run.trial.passes import TrialPasses
 from trainer.run.trial.verdicts import RememberedTrial, TrialResult, Verdict
 from trainer.text import first_line
@@ -30,6 +31,9 @@ class Candidate:
     value: Any
     must_be_faster: bool
     """Not if the user asked for it, or the run has had it so far."""
+
+
+_Judge = Callable[[ExecutionPath, Candidate], Verdict]
 
 
 def run_trial(
@@ -65,7 +69,7 @@ def run_trial(
 def _candidates(
     plan: Plan, trainee: Trainee, can_overlap_copies: bool, earlier: ExecutionPath | None
 ) -> list[Candidate]:
-    """In the order of the trial. The kernel comes before compiling, which fixes it; graphs record all the rest."""
+    """In the order of the trial. Kernels come before compiling, which fixes them; graphs record all the rest."""
     settings, candidates = plan.settings, []
     if settings.shard:  # a process that failed inside a sharded block could not be heard
         return []
@@ -76,6 +80,10 @@ def _candidates(
         candidates.append(Candidate("attention", earlier.attention, must_be_faster=False))
     elif earlier is None and repays_trying_attention(plan.work):
         candidates += [Candidate("attention", kernel, must_be_faster=True) for kernel in kernels]
+    if settings.matmul != "exact":
+        # A model too small to need a plan is there to rehearse the arithmetic, and not to gain from it.
+        is_timed = bool(plan.phases) and not (earlier and earlier.matmul)
+        candidates.append(Candidate("matmul", True, must_be_faster=is_timed))
     for key in TUNED_KEYS:
         if getattr(settings, key):
             was_on = earlier is not None and getattr(earlier, key)
@@ -93,12 +101,27 @@ class _Trial:
         # Running out of memory on the plain path is the plan's fault, and the run recovers as from any step's.
         self._plain, self._plain_bytes = group.together(lambda: passes.observe(ExecutionPath()))
         self._rounded = group.together(passes.off_by_a_rounding)
+        self._in_8_bits = self._rounded, self._plain_bytes
+        """In their place for a path with 8-bit products, whose coarser rounding and memory the plan has accepted."""
 
     def run(self, candidates: list[Candidate], memory: RememberedTrial) -> TrialResult:
+        """8-bit products gain most once compiled, so they are timed last. If they lose, the rest is tried anew."""
+        result = self._in_turn(candidates, memory, {})
+        matmul = next((each for each in candidates if each.part == "matmul" and each.must_be_faster), None)
+        if not (matmul and result.path.matmul):
+            return result
+        verdict = self._of_all(self._time_matmul, result.path, matmul)
+        if not verdict.kept:
+            return self._in_turn(candidates, memory, {matmul: verdict})
+        return replace(result, verdicts=[verdict if each.part == "matmul" else each for each in result.verdicts])
+
+    def _in_turn(
+        self, candidates: list[Candidate], memory: RememberedTrial, settled: dict[Candidate, Verdict]
+    ) -> TrialResult:
         path, verdicts = ExecutionPath(), []
         for candidate in candidates:
-            found = self._group.gather(self._group.together(partial(self._verdict, path, candidate)))
-            verdicts.append(next((verdict for verdict in found if not verdict.kept), found[0]))
+            judge = self._judge_matmul if candidate.part == "matmul" else self._judge
+            verdicts.append(settled.get(candidate) or self._of_all(judge, path, candidate))
             if verdicts[-1].kept:
                 path = replace(path, **{candidate.part: candidate.value})
             if not all(self._group.gather(self._device_answers())):
@@ -122,9 +145,16 @@ class _Trial:
             return False
         return True
 
-    def _verdict(self, path: ExecutionPath, candidate: Candidate) -> Verdict:
+    def _of_all(self, judge: _Judge, path: ExecutionPath, candidate: Candidate) -> Verdict:
+        """One process's objection is everyone's."""
+        found = self._group.gather(self._group.together(partial(self._verdict, judge, path, candidate)))
+        return next((verdict for verdict in found if not verdict.kept), found[0])
+
+    def _verdict(self, judge: _Judge, path: ExecutionPath, candidate: Candidate) -> Verdict:
+        reason = "the plain path's results were not finite, so nothing can be compared"
         try:
-            return self._judge(path, candidate)
+            if self._plain.is_finite and self._rounded.is_finite:
+                return judge(path, candidate)
         except Exception as error:  # compilers, kernels and captures each fail in ways of their own
             reason = "it ran out of memory" if self._group.device.is_out_of_memory(error) else first_line(error)
         return Verdict(candidate.part, candidate.value, False, reason, is_lasting=False)
@@ -134,18 +164,30 @@ class _Trial:
             partial(Verdict, candidate.part, candidate.value),
             replace(path, **{candidate.part: candidate.value}),
         )
-        if not (self._plain.is_finite and self._rounded.is_finite):
-            return verdict(
-                False, "the plain path's results were not finite, so nothing can be compared", is_lasting=False
-            )
+        rounded, usual_bytes = self._in_8_bits if path.matmul else (self._rounded, self._plain_bytes)
         result, nbytes = self._passes.observe(tried)
-        extra = nbytes - self._plain_bytes
-        if problem := disagreement(result, self._plain, self._rounded):
+        extra = nbytes - usual_bytes
+        if problem := disagreement(result, self._plain, rounded):
             return verdict(False, problem)
         if extra > room_for_tuning(self._plan):
             return verdict(False, f"it took {size_text(extra)} more memory, which is over the budget", is_lasting=False)
         if not candidate.must_be_faster:
             return verdict(True, "it agrees with the plain path", extra_bytes=extra)
+        return self._timed(candidate, path, tried, extra)
+
+    def _judge_matmul(self, path: ExecutionPath, candidate: Candidate) -> Verdict:
+        result, nbytes = self._passes.observe(replace(path, matmul=True))
+        with KernelAudit() as audit:
+            self._in_8_bits = self._passes.off_by_a_rounding(), nbytes
+        problem = audit.problem or loss_of_direction(result, self._plain)
+        return Verdict(candidate.part, candidate.value, problem is None, problem or "it agrees with the plain path")
+
+    def _time_matmul(self, path: ExecutionPath, candidate: Candidate) -> Verdict:
+        """Against expanded weights, for which `auto` compiles nothing."""
+        return self._timed(candidate, replace(path, matmul=False, compile=False), path)
+
+    def _timed(self, candidate: Candidate, path: ExecutionPath, tried: ExecutionPath, extra: int = 0) -> Verdict:
+        verdict = partial(Verdict, candidate.part, candidate.value)
         # In turn, so that a card that is warming up, or other load, hits both alike.
         ratios = [self._passes.seconds(path) / self._passes.seconds(tried) for _ in range(_TIMED_ROUNDS)]
         speed_up = statistics.median(ratios)

@@ -15,6 +15,7 @@ from trainer.seeds import digest
 
 TITLES = {
     "overlapped_copies": "overlapped copies",
+    "matmul": "8-bit products",
     "compile": "compiled blocks",
     "channels_last": "channels-last convolutions",
     "cuda_graphs": "replayed graphs",
