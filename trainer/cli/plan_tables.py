@@ -17,7 +17,7 @@ from trainer.preflight.planning.basis import basis_lines
 from trainer.preflight.planning.generation import GenerationPlan
 from trainer.preflight.planning.plan import PHASES, Plan, Planned, size_text
 from trainer.preflight.planning.target import Target
-from trainer.preflight.reasons import choices, trade
+from trainer.preflight.reasons import choices, eight_bit_offer, trade
 
 _BAR_CELLS = 24
 
@@ -45,6 +45,8 @@ def show_plan(plan: Plan, console: Console) -> None:
         console.print(f"Note: {note}")
     if plan.fits:
         console.print(f"It fits. {trade(plan)}", style="bold green" if not plan.lossy else "bold yellow")
+        if offer := eight_bit_offer(plan):
+            console.print(offer)
         step, total = _duration(plan.step_seconds), _duration(plan.total_seconds)
         disk, download = size_text(sum(plan.disk.values())), plan.disk.get("download")
         of_which = f", of which {size_text(download)} is the model's download" if download else ""

@@ -27,6 +27,7 @@ _CHOSEN_TO_FIT = (
     *("micro_batch", "checkpointing", "streamed_blocks", "stream_from", "keep_attention"),
     *("encode_batch", "text_batch", "sample_batch"),
 )
+_WORTH_OFFERING = 0.05
 _NEAREST = "part of the nearest plan, which is still too large"
 
 
@@ -75,6 +76,16 @@ def trade(plan: Plan) -> str:
     return f"Nothing is lossy. Traded: {speed}." if slower else "Nothing is lossy. Nothing was traded."
 
 
+def eight_bit_offer(plan: Plan) -> str | None:
+    """One line on what an exact plan would gain from 8-bit products."""
+    if not plan.int8_step_seconds:
+        return None
+    saved = 1 - plan.int8_step_seconds / plan.step_seconds
+    if saved < _WORTH_OFFERING:
+        return "memory.matmul=int8 would save little or no time on this card."
+    return f"memory.matmul=int8 would save roughly {saved:.0%} of a step on this card, but it changes the numbers."
+
+
 def _reasons(plan: Plan) -> dict[str, str | None]:
     settings, work, card = plan.settings, plan.work, plan.target.card
     reasons: dict[str, str | None] = {key: reason for key, reason in _WHEN_ON.items() if getattr(settings, key)}
@@ -109,6 +120,10 @@ def _reasons(plan: Plan) -> dict[str, str | None]:
         )
     if settings.quantize != "none":
         reasons["quantize"] = "LOSSY: no exact plan fits this card and host"
+    if settings.matmul != "exact":
+        reasons["matmul"] = "LOSSY: faster than expanding the int8 weights, and about as accurate"
+        if "matmul" in pinned(work):
+            reasons["quantize"] = "LOSSY: 8-bit products take their weights in this form"
     if settings.master_weights != "fp32":
         reasons["master_weights"] = "LOSSY: fp32 weights do not fit; updates are rounded stochastically"
     for key, phase in (("encode_batch", "encode_images"), ("text_batch", "encode_text"), ("sample_batch", None)):

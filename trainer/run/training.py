@@ -91,7 +91,8 @@ def train(
         if plan.phases:
             send(Planned(replace(plan, notes=[*model.notes, *plan.notes])))
         transport = transports(device)
-        if recipe.optimizer.name == "adamw8bit" or plan.settings.quantize != "none":
+        packs_with_bitsandbytes = plan.settings.quantize != "none" and plan.settings.matmul == "exact"
+        if recipe.optimizer.name == "adamw8bit" or packs_with_bitsandbytes:
             group.together(lambda: check_bitsandbytes(transport))
         stack.enter_context(meter.watching())
         attempt = Attempt(plan, model, catalog, lines, folder, transport, group, meter, stop, calibrator, begun, amend)

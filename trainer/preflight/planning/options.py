@@ -7,6 +7,7 @@ from typing import Any
 
 from trainer.errors import BadInput
 from trainer.memory.settings import DTYPES, Settings
+from trainer.preflight.planning.eight_bits import against_eight_bits, refuse_impossible_matmul
 from trainer.preflight.planning.target import Target
 from trainer.preflight.planning.tuned_path import against_graphs
 from trainer.preflight.trace.probes import ALL_BLOCKS
@@ -42,7 +43,9 @@ def pinned(work: Workload) -> dict[str, Any]:
 def options_for(work: Workload, target: Target) -> Options:
     recipe, family, card, pins = work.recipe, work.family, target.card, pinned(work)
     is_full, precision = recipe.method == "full", pins.get("precision") or _precision(work, target, pins)
+    refuse_impossible_matmul(work, card, pins)
     _refuse_impossible(work, target, pins, precision)
+    matmul = pins.get("matmul", "exact")
     stored_small = work.stored_dtypes[family.denoiser].itemsize < DTYPES[precision].itemsize
     encoders_small = any(work.stored_dtypes[e.name].itemsize < DTYPES[precision].itemsize for e in family.encoders)
     launched_sharded = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and work.processes > 1
@@ -50,6 +53,7 @@ def options_for(work: Workload, target: Target) -> Options:
     values: dict[str, list[Any]] = {
         "precision": [precision],
         "quantize": ["none"] if is_full or pins.get("stream_from") == "disk" else ["none", "int8", "nf4"],
+        "matmul": ["exact"],
         "master_weights": ["fp32", "bf16"] if is_full and not _against_bf16_masters(work, precision) else ["fp32"],
         "micro_batch": sorted({-(-work.rows // passes) for passes in range(1, work.rows + 1)}, reverse=True),
         "checkpointing": [0],
@@ -76,6 +80,10 @@ def options_for(work: Workload, target: Target) -> Options:
         "vae_tiling": [False, True],
         "tile_samples": [False, True],
     }
+    if matmul != "exact":
+        values["quantize"] = [matmul]
+    elif card.int8_tops and "quantize" not in pins and not against_eight_bits(work, card, pins, "int8"):
+        values["matmul"].append("int8")  # for a plan that has to store int8 anyway
     if launched_sharded and "shard" not in pins and (reason := _against_sharding(work, pins)):
         raise BadInput(f"This is an FSDP launch, but {reason[0]}.", reason[1])
     if launched_sharded:
@@ -155,6 +163,8 @@ def _against_bf16_masters(work: Workload, precision: str) -> str | None:
 def _against_sharding(work: Workload, pins: dict[str, Any]) -> tuple[str, str] | None:
     if work.recipe.method == "full" and work.recipe.optimizer.name != "adamw":
         return f"{work.recipe.optimizer.name} does not work on sharded weights", "Set optimizer.name to adamw."
+    if pins.get("matmul", "exact") != "exact":
+        return "a sharded run has no trial to prove 8-bit products", "Leave memory.matmul at auto."
     if pins.get("streamed_blocks") or pins.get("compile"):
         return "sharded blocks cannot be streamed or compiled", "Leave memory.streamed_blocks and compile at auto."
     return None

@@ -42,6 +42,8 @@ class Plan:
     total_seconds: float = 0.0
     disk: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    int8_step_seconds: float | None = None
+    """What `matmul: int8` would make of an exact plan's step, where it is on offer."""
 
     @property
     def shortfall(self) -> Shortfall | None:
@@ -85,6 +87,7 @@ class Plan:
             },
             "disk_bytes": self.disk,
             "step_seconds": self.step_seconds,
+            "int8_step_seconds": self.int8_step_seconds,
             "total_seconds": self.total_seconds,
             "shortfall": self.shortfall and asdict(self.shortfall),
             "notes": self.notes,

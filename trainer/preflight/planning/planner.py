@@ -7,6 +7,7 @@ from trainer.memory.settings import Settings
 from trainer.preflight.planning import tuned_path
 from trainer.preflight.planning.allowances import Need
 from trainer.preflight.planning.disk import disk_needs
+from trainer.preflight.planning.eight_bits import int8_step_seconds
 from trainer.preflight.planning.options import options_for, pinned
 from trainer.preflight.planning.plan import PHASES, Plan
 from trainer.preflight.planning.search import Candidate, Search
@@ -62,7 +63,7 @@ class _Planner:
                     break
                 plan = self._confirmed(candidate)
                 if plan.fits:
-                    return plan
+                    return replace(plan, int8_step_seconds=int8_step_seconds(plan, self._sizes(plan.settings)))
                 if candidate.excess(target):
                     break
                 # The estimate was short. Ask again for a plan with that much more to spare.
@@ -79,6 +80,14 @@ class _Planner:
         return Plan(self._work, self._target, candidate.settings, {"train": estimated})
 
     def _best(self, variants: list[Settings], target: Target) -> Candidate:
+        """Weights that are stored in int8 anyway may as well be multiplied in it, which is about as accurate."""
+        candidates = [self._maybe_compiled(variants, target)]
+        rivals = [each.but(matmul="int8") for each in variants if each.quantize == "int8" and not each.shard]
+        if rivals and "int8" in self._options.values["matmul"][1:]:
+            candidates.append(self._maybe_compiled(rivals, target))
+        return min(candidates, key=lambda each: (each.excess(target), each.seconds))
+
+    def _maybe_compiled(self, variants: list[Settings], target: Target) -> Candidate:
         """With room for compiled blocks, if the run repays them and that room costs less time than they save."""
         plain = self._search.best(variants, target)
         if "compile" in pinned(self._work) or plain.excess(target):

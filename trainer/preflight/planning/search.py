@@ -17,7 +17,7 @@ from trainer.preflight.trace.traces import Traces
 from trainer.preflight.trace.usage import Cost, Usage
 
 _LOADED_BY = (
-    *("precision", "quantize", "master_weights", "compact_weights", "step_in_backward", "shard"),
+    *("precision", "quantize", "matmul", "master_weights", "compact_weights", "step_in_backward", "shard"),
     *("cache_latents", "cache_text"),
 )
 _MODULATION_OVERHEAD = 1.001
@@ -84,7 +84,12 @@ class Search:
         need = need_of(usage, self._target, settings, self._work.processes, autocasts)
         if settings.compile:
             need.allowances[COMPILED_BLOCKS] = compiled_allowance(usage, self._target.card.backend)
+        if settings.matmul != "exact":  # should the trial fall back
+            need.allowances["expanded layer"] = 2 * settings.dtype.itemsize * self._largest_layer(settings)
         return need
+
+    def _largest_layer(self, settings: Settings) -> int:
+        return self.estimator(settings).probes.block_sizes.largest_eight_bit_layer
 
     def sampling(self, settings: Settings) -> Usage:
         """What sampling adds to the loaded trainee."""

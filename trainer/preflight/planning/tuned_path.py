@@ -33,7 +33,7 @@ def compiling_pays(work: Workload, settings: Settings, sizes: BlockSizes, step_s
     )
     # A new shape may need the compiler again, and a step that has begun to update cannot fall back if that fails.
     cannot_fall_back = settings.step_in_backward and work.shapes_vary
-    if is_packed or settings.shard or cannot_fall_back:
+    if (is_packed and settings.matmul == "exact") or settings.shard or cannot_fall_back:
         return False
     kinds = len({sizes.frozen[block.name] + sizes.trained[block.name] for block in sizes.blocks})
     compiling = _SECONDS_TO_START_COMPILING + kinds * _SECONDS_PER_KIND_OF_BLOCK

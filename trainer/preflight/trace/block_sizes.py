@@ -16,6 +16,7 @@ from trainer.engine.build import (
 )
 from trainer.memory import blocks as choose
 from trainer.memory.blocks import Block
+from trainer.memory.eight_bit_layer import eight_bit_layers
 from trainer.memory.placement import parameter_slots
 from trainer.memory.settings import Settings
 from trainer.memory.streaming import SLOTS, padded_bytes
@@ -35,6 +36,8 @@ class BlockSizes:
     adapted: list[str]
     can_precompute: bool
     has_convolutions: bool
+    largest_eight_bit_layer: int
+    """In values."""
 
     def block_bytes(self, name: str, precomputed: bool) -> int:
         return self.frozen[name] - (self.modulation[name] if precomputed else 0)
@@ -79,4 +82,5 @@ def measure_blocks(model: Model, changes: Changes, settings: Settings) -> BlockS
         [name for name, _ in adapted_layers(denoiser)],
         can_precompute,
         has_convolutions,
+        max((layer.in_features * layer.out_features for layer in eight_bit_layers(denoiser)), default=0),
     )
