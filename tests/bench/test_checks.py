@@ -102,6 +102,14 @@ def test_a_long_run_on_a_card_reports_its_trial_and_is_cut_short(tmp_path, cuda)
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_streamed_training_catches_a_block_that_is_not_sent_back(machine, monkeypatch):
+    assert promises.check_streamed_training(SMALL, machine)["status"] == "passed"
+    monkeypatch.setattr("trainer.memory.streaming.Streamer._send_back", lambda self: None)
+    faulty = promises.check_streamed_training(SMALL, replace(machine, scratch=machine.scratch / "2"))
+    assert faulty["status"] == "failed"
+
+
 def test_exact_settings_catches_a_block_that_is_not_fetched_for_backward(machine, monkeypatch):
     assert promises.check_exact_settings(SMALL, machine)["status"] == "passed"
     fetch = Streamer.fetch

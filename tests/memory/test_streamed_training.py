@@ -2,12 +2,14 @@
 
 import functools
 import json
+import weakref
 
 import pytest
 import torch
 from harness import assert_identical, learned, photos, run
 from late_transport import LateTransport
 
+from trainer.devices.transport import Transport
 from trainer.errors import Failure
 from trainer.memory import streaming
 from trainer.optim.streamed import StreamedFlats
@@ -129,3 +131,43 @@ def test_copies_in_both_directions_are_in_flight_while_a_block_computes(trained)
     with torch.nn.modules.module.register_module_forward_hook(note):
         trained("adafactor", steps=1, transport=Watched, streamed_blocks="all", checkpointing="all")
     assert {"in", "out"} in Watched.seen
+
+
+def test_copies_that_return_wrong_are_found_before_any_update(trained, capsys, tmp_path, monkeypatch):
+    class WrongOnTheWayBack(Transport):
+        can_overlap, on_the_host = True, set()
+
+        def host_empty(self, shape, dtype, pinned=False):
+            tensor = super().host_empty(shape, dtype)
+            if pinned:
+                self.on_the_host.add(tensor)
+            return tensor
+
+        def start(self, copies):
+            if not self.synchronous and copies[0][0] in self.on_the_host:
+                return lambda: None
+            return super().start(copies)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    found = trained("adafactor", transport=WrongOnTheWayBack, streamed_blocks="all")
+    assert "Training without overlapped copies: what was copied back" in capsys.readouterr().err
+    assert_identical(trained.resident("adafactor", checkpointing=0), found)
+
+
+def test_saving_and_resuming_hold_one_tensor_beside_the_model(trained, tmp_path):
+    class Counting(LateTransport):
+        live, most, largest = 0, 0, 0
+
+        def to_host(self, tensor):
+            copy = super().to_host(tensor)
+            Counting.live += copy.nbytes
+            Counting.most, Counting.largest = max(Counting.most, Counting.live), max(Counting.largest, copy.nbytes)
+            weakref.finalize(copy, self.freed, copy.nbytes)
+            return copy
+
+        def freed(self, nbytes):
+            Counting.live -= nbytes
+
+    trained("8-bit", tmp_path, steps=2, transport=Counting, streamed_blocks="all")
+    weights = trained("8-bit", tmp_path, transport=Counting, streamed_blocks="all")
+    assert 0 < Counting.most <= 3 * Counting.largest < sum(tensor.nbytes for tensor in weights.values()) / 2

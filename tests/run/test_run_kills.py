@@ -31,7 +31,9 @@ def moment_of(job, pattern, process):
 @needs_fork
 def test_killed_runs_end_with_the_uninterrupted_weights(job):
     job = job.but(prior=PRIOR, samples=SAMPLES, train={"steps": 6, "save_every": 2, "keep_checkpoints": 1})
-    kinds, expected, seconds = [job, job.but(method="full")], [], []
+    in_turn = {"streamed_blocks": "all", "step_in_backward": True}
+    streamed = job.but(method="full", optimizer={"name": "adafactor"}, memory=in_turn)
+    kinds, expected, seconds = [job, streamed, job.but(method="full")], [], []
     for number, kind in enumerate(kinds):
         started = time.monotonic()
         assert Forked(kind.but(f"whole-{number}")).wait()[0] == 0
@@ -41,7 +43,7 @@ def test_killed_runs_end_with_the_uninterrupted_weights(job):
     aims = [None, "checkpoints/.*-partial", "cache/latents-v1/*", "cache/undecoded-v1/*"]
     chance, stages, tries = random.Random(0), Counter(), 0
     while (kills := stages.total()) < KILLS:
-        number, aim, tries = (kills + kills // 4) % 2, aims[kills % 4], tries + 1
+        number, aim, tries = kills % 3, aims[kills % 4], tries + 1
         assert tries <= 5 * KILLS
         victim = kinds[number].but(f"killed-{tries}")
         run = Forked(victim)

@@ -17,7 +17,7 @@ class Update:
     rate: float
     weight_decay: float
     gradient_factor: float
-    """Clips the gradient, and undoes the loss's scale."""
+    """For the limit on the norm, and to undo the scaling of the loss."""
     count: int
     """This update's number, from 1."""
 

@@ -40,8 +40,8 @@ class StreamedFlats:
         for index, block in enumerate(self._blocks):
             keys = [(flat, key) for flat in block for key in layouts[flat]]
             places = zip(keys, self._state.on_device(index), self._state.on_host(index), strict=True)
-            for (flat, key), in_slot, on_host in places:
-                flat.state[key], flat.at_rest.state[key] = in_slot, on_host
+            for (flat, key), in_slot, at_home in places:
+                flat.state[key], flat.at_rest.state[key] = in_slot, at_home
 
         self._gradients: Streamer | None = None
         self.gradient_slots: dict[FlatParameter, Tensor] = {}

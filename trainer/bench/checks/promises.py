@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -17,11 +18,13 @@ from trainer.devices.launch import gpus
 from trainer.events import Listener, listening
 from trainer.families.base import Family
 from trainer.formats.lora_files import read_lora
+from trainer.models.opening import open_model
 from trainer.models.synthetic import known_family, random_model
 from trainer.preflight.planning.planner import make_plan, untraced_plan
 from trainer.run.meter import PhaseStarted
 from trainer.run.planning import Planner
 from trainer.run.training import train
+from trainer.run_files import MODEL
 
 _STEPS, _SAVED_STEP, _DISTURBED_STEP = 6, 2, 4
 _MOST_DIFFERENCE = 0.01
@@ -41,7 +44,20 @@ def check_exact_settings(case: Case, machine: Machine) -> Facts:
     """With real overlapped copies where there is a GPU. A run that had to do without them fails."""
     plain, _ = _learned(case, machine, "plain")
     lean, watched = _learned(case.but(memory=_LEAN | {"keep_attention": True}), machine, "lean")
-    return _same_weights(plain, lean, [text for text in watched.warnings if "overlapped copies" in text])
+    return _same_weights(plain, lean, _about_overlapped_copies(watched))
+
+
+def check_streamed_training(case: Case, machine: Machine) -> Facts:
+    """A full fine-tune, updated in backward and after it, with real copies both ways where there is a GPU."""
+    case = replace(case, sections={**case.sections, "method": "full"}).but(optimizer={"max_grad_norm": 0})
+    plain, _ = _learned(case, machine, "resident")
+    found, problems = [], []
+    for in_backward in (True, False):
+        memory = {"streamed_blocks": "all", "checkpointing": 3, "step_in_backward": in_backward}
+        streamed, watched = _learned(case.but(memory=memory), machine, f"streamed-{in_backward}")
+        found.append(streamed)
+        problems += _about_overlapped_copies(watched)
+    return _same_weights(plain.repeat(len(found)), torch.cat(found), problems)
 
 
 def train_until_killed(case: Case, machine: Machine) -> None:
@@ -76,6 +92,10 @@ def check_own_gpu(case: Case, machine: Machine) -> Facts:
     return judged([] if used == [1] else [f"a run on card 1 used cards {used}"], cards_in_use=used)
 
 
+def _about_overlapped_copies(watched: Watched) -> list[str]:
+    return [text for text in watched.warnings if "overlapped copies" in text]
+
+
 def _take_memory_away(device: Device) -> None:
     if not device.backend.keeps_count:
         raise torch.OutOfMemoryError("This allocator cannot be capped, so its refusal is simulated.")
@@ -102,8 +122,12 @@ def _at_step(step: int, action: Callable[[], None]) -> Listener:
 def _learned(case: Case, machine: Machine, name: str, planner: Planner = untraced_plan) -> tuple[torch.Tensor, Watched]:
     """How far the run moved each layer's weight."""
     recipe, family = job_recipe(case, machine.scratch / name), known_family(case.architecture, case.size)
+    model = random_model(family)
     with watching(machine.device, with_peaks=False) as watched:
-        train(recipe, random_model(family), planner)
+        train(recipe, model, planner)
+    if recipe.method == "full":
+        base, trained = (each.weights(family.denoiser) for each in (model, open_model(str(recipe.output_dir / MODEL))))
+        return torch.cat([(trained[name].read() - base[name].read()).flatten() for name in sorted(trained)]), watched
     return _changes(family, recipe.output_dir), watched
 
 

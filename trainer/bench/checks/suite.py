@@ -34,6 +34,7 @@ def all_checks(tiny: bool, gpus: int) -> list[Check]:
         _recovery(small, gpus),
         Check("resume", partial(promises.check_resuming, small), prelude=partial(promises.train_until_killed, small)),
         Check("toy-fp16", partial(check_toy, "fp16")),
+        Check("streamed-training", partial(promises.check_streamed_training, small)),
     ]
     if gpus > 1:
         checks.append(Check("own-gpu", partial(promises.check_own_gpu, small)))

@@ -13,6 +13,7 @@ JOBS = Jobs(
         _IN_12_GB,
         Job("flux-24", _DEV, 24, ram=_FREE_OF_32_GB),
         Job("flux-80", _DEV, 80),
+        Job("flux-full-12", _DEV, 12, {"method": "full", "optimizer": {"name": "adafactor"}}, ram=_FREE_OF_32_GB),
         Job("flux-4", _DEV, 4, ram=_FREE_OF_32_GB),
         Job("flux-text-24-batch-2", _DEV, 24, {"train": {"batch_size": 2, "text_encoder": True}}),
         Job("flux-prodigy-12", _DEV, 12, {"optimizer": {"name": "prodigy"}, "data": _AT_512}),

@@ -23,7 +23,7 @@ XL_JOBS = Jobs(
     checks=(
         Job("sdxl-8", "sdxl", 8),
         Job("sdxl-12-batch-4", "sdxl", 12, {"train": {"batch_size": 4}}),
-        Job("sdxl-full-12", "sdxl", 12, {"method": "full", "optimizer": {"max_grad_norm": 0}}),
+        Job("sdxl-full-8", "sdxl", 8, {"method": "full", "optimizer": {"max_grad_norm": 0}}),
     ),
     published=(
         (Job("SDXL LoKr (ours: LoRA), 1024 px, checkpointed", "sdxl", sections=_CHECKPOINTED), "6.53 GiB (1)"),

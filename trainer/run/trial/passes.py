@@ -17,6 +17,7 @@ from trainer.memory.settings import Settings
 from trainer.run.trial.agreement import PassResult
 
 _SAMPLED_VALUES = 4096
+_VALUES_SENT_BACK = 1 << 20
 _FP16_LOSS_SCALE = 1024.0
 _NUDGE = 0.01
 _LEAST_SECONDS_TIMED = 0.2
@@ -50,6 +51,8 @@ class TrialPasses:
     def observe(self, path: ExecutionPath) -> tuple[PassResult, int]:
         """The pass's results, and the most memory that it took."""
         self._tuner.switch(path)
+        if self._trainee.updater.streamed and not self._copies_return_intact():
+            raise RuntimeError("what was copied back to the host arrived wrong")
         self._warm_up()
         with self._device.watch_allocator() as watch, watch.phase("pass"):
             result = self._run(self._rows)
@@ -72,6 +75,15 @@ class TrialPasses:
             self._device.synchronize()
             count += 1
         return (perf_counter() - started) / count
+
+    def _copies_return_intact(self) -> bool:
+        """A streamed block goes back to the host after its update, so no pass shows this."""
+        transport, expected = self._transport, torch.arange(_VALUES_SENT_BACK, dtype=torch.float32)
+        sent, arrived = transport.to_device(expected), transport.host_empty(expected.shape, expected.dtype, pinned=True)
+        transport.start([(arrived, sent.neg_())])()
+        sent.zero_()
+        transport.finish()
+        return torch.equal(arrived, -expected)
 
     def _warm_up(self) -> None:
         """Compiles and captures, on other values than are judged, so that a path that kept them would show."""
