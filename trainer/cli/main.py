@@ -8,6 +8,7 @@ import typer
 
 import trainer
 from trainer.cli.bench import bench
+from trainer.cli.caption import caption
 from trainer.cli.check import check
 from trainer.cli.compare import compare
 from trainer.cli.demo import demo
@@ -33,7 +34,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, preflight, init, sample, compare, export, bench, check, demo, ui):
+for command in (train, preflight, init, caption, sample, compare, export, bench, check, demo, ui):
     app.command()(command)
 app.command("import")(import_config)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(script)

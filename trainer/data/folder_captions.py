@@ -83,7 +83,7 @@ class FolderCaptions:
             of_this_kind = [name for name in self._files if name.lower().endswith(ending)]
             if not of_this_kind:
                 continue
-            files = Companions((_owner(name), name) for name in of_this_kind)
+            files = Companions((owner_of(name), name) for name in of_this_kind)
             for picture in self._pictures:
                 names = files.all_of(picture)
                 if not names and _FACE_POSITION.search(stem(picture)):
@@ -94,7 +94,7 @@ class FolderCaptions:
         # A folder without pictures, such as captions/ beside images/, holds the captions of another.
         with_pictures = {posixpath.dirname(picture) for picture in self._pictures}
         apart = {
-            _owner(name): name
+            owner_of(name): name
             for name in self._files
             if suffix(name) in captions.SUFFIXES and posixpath.dirname(name) not in with_pictures
         }
@@ -277,7 +277,7 @@ class FolderCaptions:
         return shown(self._root, name)
 
 
-def _owner(caption_file: str) -> str:
+def owner_of(caption_file: str) -> str:
     # Windows hides the ending, so people save `a.txt.txt`.
     return stem(caption_file).removesuffix(".txt")
 

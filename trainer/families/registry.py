@@ -13,6 +13,8 @@ from trainer.families.parts.component import Configs
 
 DEFAULT_MODEL = "black-forest-labs/FLUX.1-dev"
 """What `init` starts from."""
+DEFAULT_CAPTIONER = "Qwen/Qwen3-VL-4B-Instruct"
+"""What `caption` writes with."""
 
 
 @cache

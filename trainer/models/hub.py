@@ -19,6 +19,7 @@ _TOKENIZER_AT_TOP = (
     *("config.json", "spiece.model", "tokenizer*.json", "special_tokens_map.json"),
     *("*processor_config.json", "chat_template.*"),
 )
+_BESIDE_A_TOKENIZER = ("generation_config.json", "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class HubRepository:
             # By kind, because an encoder's weights may lie in the same subfolder.
             return self._download([f"{name}/*.{kind}" for kind in ("json", "txt", "model", "jinja")]) / name
         return self._download(list(_TOKENIZER_AT_TOP))
+
+    def processor(self) -> Path:
+        """The small files of a model that transformers loads whole: its configs, tokenizer and chat template."""
+        return self._download([*_TOKENIZER_AT_TOP, *_BESIDE_A_TOKENIZER])
 
     def weights(self, component: str, variant: str | None, library: str = "diffusers") -> Path:
         """`component` is a subfolder, or empty for the repository's top."""

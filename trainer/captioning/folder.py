@@ -1,0 +1,174 @@
+"""The pictures that want a caption, as training finds them, and writing those captions over nobody's text."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.captioning.instructions import Instruction, instruction_for
+from trainer.captioning.replaced import ReplacedCaptions
+from trainer.captioning.request import CaptionRequest
+from trainer.captioning.sidecars import sidecars_for
+from trainer.data.captions import PLACEHOLDER, holds
+from trainer.data.catalog import MOST_PROBLEMS_SHOWN
+from trainer.data.example import Entry, Findings
+from trainer.data.folders import list_folder
+from trainer.data.pictures import StoredFile
+from trainer.data.walk import some
+from trainer.errors import BadInput
+from trainer.events import say, warn
+from trainer.files import appearing_whole, flush, is_disk_full
+from trainer.recipe.schema import Data, Source
+from trainer.seeds import digest
+from trainer.store.places import check_folder
+
+_WRITABLE = "Captions go beside their pictures. Make the folder writable, or caption a copy of it."
+# A larger folder is not read again before every batch. The file that is about to be replaced is always looked at.
+_PICTURES_LISTED_PER_BATCH = 2000
+
+Stamp = tuple[int, int, int] | None
+
+
+@dataclass(frozen=True)
+class Wanted:
+    entry: Entry
+    instruction: Instruction
+    sidecar: Path
+    stamp: Stamp
+    """Of the sidecar when the folder was listed."""
+
+    @property
+    def name(self) -> str:
+        """The picture's path from the folder."""
+        return self.entry.name.partition("/")[2]
+
+
+class _Changed(Exception):
+    """Someone else has written the file."""
+
+
+class CaptionFolder:
+    def __init__(self, request: CaptionRequest) -> None:
+        """Refuses a folder without pictures, or one that cannot be written to. Writes nothing."""
+        self._request, findings = request, Findings()
+        asked = instruction_for(request.instruction, request.trigger)
+        entries = _checked_entries(request.photos, findings)
+        self.problems: list[str] = []
+        """With single pictures. They are told at the end, and keep no other picture from its caption."""
+        self._replaced = None
+        if request.overwrite:
+            self._replaced = ReplacedCaptions(request.photos, digest(request.model, asked)[:16])
+        self.wanted = self._wanted(entries, asked)
+        for folder in dict.fromkeys(each.sidecar.parent for each in self.wanted):
+            check_folder(folder, _WRITABLE)
+        if self._replaced and self.wanted:
+            check_folder(self._replaced.folder, _WRITABLE)
+        self._captions = {_path(entry): entry.caption for entry in entries}
+        self._written: list[str] = []
+        self._batches = 0
+        say(f"Pictures: {len(entries):,}. To caption: {len(self.wanted):,}.")
+        if findings.skipped:
+            say(f"Left out, as in training: {some(findings.skipped, '; ')}.")
+        if self._replaced and self.wanted:
+            say(f"Caption files that are replaced are kept in {self._replaced.folder}.")
+        elif asked.trigger:
+            _note_captions_without(asked.trigger, entries)
+
+    def save(self, captions: Sequence[tuple[Wanted, str | None]]) -> None:
+        """Each appears whole. One is dropped if its picture has been given a caption since the folder was listed."""
+        if self._batches % (1 + len(self._captions) // _PICTURES_LISTED_PER_BATCH) == 0:
+            self._captions = {_path(entry): entry.caption for entry in _entries(self._request.photos, Findings())}
+        self._batches += 1
+        for wanted, caption in captions:
+            if caption is None:
+                self.problems.append(f"The model wrote nothing for {wanted.entry.name}. Try another --instruction.")
+                continue
+            try:
+                self._write(wanted, caption)
+            except _Changed:
+                warn(f"{wanted.entry.name} or its caption has changed meanwhile, so it is left as it is.")
+            except OSError as error:
+                if is_disk_full(error):
+                    raise
+                self.problems.append(f"The caption of {wanted.entry.name} cannot be written: {error.strerror}.")
+                continue
+            if self._replaced:
+                self._replaced.mark_done(wanted.name)
+
+    def finish(self) -> None:
+        """Raises `BadInput` for what training would refuse, now that all else is done."""
+        if self._replaced:
+            self._replaced.finish()
+        if self._written:
+            say(f"Captions written: {len(self._written):,}. Read them before you train. The first is:", "success")
+            say(f"  {self._written[0]}")
+        if problems := self._unsolved():
+            listed = some(problems, "\n  ", MOST_PROBLEMS_SHOWN)
+            raise BadInput(f"Not every picture has a caption that can be trained on:\n  {listed}", "Then run again.")
+
+    def _wanted(self, entries: list[Entry], asked: Instruction) -> list[Wanted]:
+        chosen = [entry for entry in entries if self._replaced or entry.caption is None]
+        wanted = []
+        for entry, sidecar in zip(chosen, sidecars_for(list(map(_path, chosen))), strict=True):
+            # A caption takes the place of the prompt in a name such as `10_sks dog`, which must not be lost.
+            instruction = asked if asked.trigger else instruction_for(self._request.instruction, entry.prompt)
+            wanted.append(Wanted(entry, instruction, sidecar, _stamp(sidecar)))
+        return [each for each in wanted if not self._replaced or each.name not in self._replaced.done]
+
+    def _write(self, wanted: Wanted, caption: str) -> None:
+        path = _path(wanted.entry)
+        # One of ours may show through for a picture whose name differs only in letter case.
+        if path not in self._captions or self._captions[path] not in (wanted.entry.caption, None, *self._written):
+            raise _Changed
+        with appearing_whole(wanted.sidecar, durable=False) as hidden:
+            hidden.write_text(f"{caption}\n", encoding="utf-8", newline="\n")
+            flush(hidden)
+            if self._replaced and wanted.sidecar.is_file():
+                self._replaced.keep(wanted.sidecar, Path(wanted.name).parent)
+            if _stamp(wanted.sidecar) != wanted.stamp:
+                raise _Changed
+        self._written.append(caption)
+
+    def _unsolved(self) -> list[str]:
+        """The folder is read again, since a caption file that could not be read may have been replaced."""
+        now = Findings()
+        _entries(self._request.photos, now)
+        return list(dict.fromkeys(now.problems + self.problems))
+
+
+def _checked_entries(photos: Path, findings: Findings) -> list[Entry]:
+    if not os.path.isdir(photos):
+        problem = "is a file" if os.path.exists(photos) else "does not exist"
+        raise BadInput(f"{photos} {problem}.", "Give the folder that holds the pictures.")
+    entries = _entries(photos, findings)
+    if not entries:
+        found = some(findings.problems + findings.skipped, "; ")
+        cause = f"{photos} has no pictures." + (f" Found: {found}." if found else "")
+        raise BadInput(cause, "Give the folder that holds the pictures.")
+    return entries
+
+
+def _entries(photos: Path, findings: Findings) -> list[Entry]:
+    source = Source(images=photos)
+    return list_folder(source, Data(sources=[source]), [], findings)
+
+
+def _note_captions_without(trigger: str, entries: list[Entry]) -> None:
+    captions = {entry.name: entry.caption for entry in entries if entry.caption}
+    if lacking := [
+        name for name, text in captions.items() if not holds(text, trigger) and not PLACEHOLDER.search(text)
+    ]:
+        say(f"The captions of {some(lacking)} lack `{trigger}`, and stay as they are. A recipe's data.trigger adds it.")
+
+
+def _path(entry: Entry) -> Path:
+    assert isinstance(entry.picture, StoredFile)
+    return Path(entry.picture.path)
+
+
+def _stamp(path: Path) -> Stamp:
+    try:
+        status = path.lstat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
