@@ -36,7 +36,10 @@ def walk(root: Path, excluded: Collection[Path], findings: Findings, may_read: M
                 continue
             name = prefix + unicodedata.normalize("NFC", entry.name)
             if entry.is_symlink() and not may_read(entry.path):
-                findings.notes.append(f"{shown(root, name)} is a link that leads elsewhere, and is not read here.")
+                findings.problems.append(
+                    f"{shown(root, name)} is a link that leads out of the folders that may be read. "
+                    "Replace it with a copy."
+                )
             elif not os.path.isdir(entry):
                 if name in files:  # Two names can differ in nothing but their Unicode form.
                     name = f"{name[: -len(suffix(name))]} (2){suffix(name)}"

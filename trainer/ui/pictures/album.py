@@ -5,7 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +43,8 @@ class Album:
     def __init__(self, folder: Path, inside: MayRead) -> None:
         self.folder, self.inside = folder, inside
         self.cache = user_cache() / "pictures" / digest(os.fsencode(folder).hex())[:16]
+        with suppress(OSError):  # Thumbnails are as private as their pictures.
+            self.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.checker = Checker(self.cache)
         self._lock = threading.Lock()
         self._listing: Listing | None = None

@@ -50,6 +50,8 @@ def destination(folder: Path, name: str, inside: MayRead) -> Path:
     if not is_picture(path.name) and suffix(path.name) not in (*captions.SUFFIXES, *metadata.SUFFIXES):
         is_archive = suffix(path.name) in (".zip", ".rar", ".7z", ".tar", ".gz")
         raise BadInput("It is not a picture or a caption file.", "Unpack it first." if is_archive else "")
+    if not os.access(folder, os.W_OK):
+        raise BadInput("This folder is read-only.", "Choose another.")
     if not inside(str(path.parent)):
         raise BadInput("Its folder is a link that leads outside the page's folders.")
     return path

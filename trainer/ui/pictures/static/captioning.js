@@ -46,7 +46,7 @@ export function offerCaptioning(counts, saveAll, refresh) {
 async function start({ all, uncaptioned }, refresh) {
   const overwrite = fields.overwrite.checked;
   const question = `Replace ${counted(all - uncaptioned, "caption")}?`;
-  if (overwrite && all > uncaptioned && !(await confirm(question, "Those that you wrote yourself are replaced too.", "Replace"))) return;
+  if (overwrite && all > uncaptioned && !(await confirm(question, "Those that you wrote are replaced too. The old files are kept in .replaced-captions in this folder.", "Replace"))) return;
   const instruction = fields.kind.value || fields.instruction.value;
   const { id } = await request("POST", address("caption-job"), { instruction, overwrite, trigger: fields.trigger.value, model: fields.model.value });
   dialog.close();

@@ -11,7 +11,7 @@ import { acceptFiles, showLastUpload, upload } from "./upload.js";
 import { isLooking, look, turn } from "./viewer.js";
 
 const BUSY_PAUSE = 400;
-const IDLE_PAUSE = 4000;
+const IDLE_PAUSE = 3000;
 const NO_MATCH = { all: "No picture matches.", uncaptioned: "Every picture has a caption.", problems: "No problems found." };
 
 const query = new URLSearchParams(location.search);
@@ -159,10 +159,11 @@ offerReplace(saveAll, refresh);
 offerCaptioning(() => latest.counts, saveAll, refresh);
 acceptFiles(files => upload(files, given.folder, refreshSoon).then(() => move({})));
 showLastUpload();
-await refresh();
-for (let waited = 0; ; await pause(BUSY_PAUSE)) {
-  waited += BUSY_PAUSE;
-  if (document.hidden || (waited < IDLE_PAUSE && !latest?.waiting && !isCaptioning())) continue;
-  waited = 0;
+for (let [began, took] = [-Infinity, 0]; ; await pause(BUSY_PAUSE)) {
+  // A large folder takes longer to read, so it is looked at less often.
+  const isDue = latest?.waiting || isCaptioning() || performance.now() - began > Math.min(IDLE_PAUSE + 20 * took, 30_000);
+  if (!isDue || (document.hidden && latest)) continue;
+  began = performance.now();
   await refresh();
+  took = performance.now() - began;
 }

@@ -7,10 +7,12 @@ const LAST = "fitbooth-upload";
 const CLUTTER = /(^|\/)(\.[^/]*|__MACOSX|Thumbs\.db|desktop\.ini)(\/|$)/i;
 // A caption or a mask, and the name or stem of the picture that it is for.
 const COMPANION = /^(.*?)(\.txt\.txt|\.(txt|caption|tags|json)|-masklabel\.\w+)$/i;
+const TABLE = /\.(jsonl?|csv|tsv|parquet)$/i;
 const MOST_REMARKS = 200;
 
 const stemOf = name => name.replace(/\.[^./]*$/, "");
 const keyOf = name => name.normalize().toLowerCase();
+const isForPictures = name => COMPANION.test(name) || TABLE.test(name);
 let last = null;
 let turn = Promise.resolve();
 
@@ -78,10 +80,9 @@ export async function upload(files, folder, onAdded = () => {}) {
   for (const { name, file } of inOrder(files)) {
     if (isStopped) break;
     draw(report, files.length);
-    const isCompanion = COMPANION.test(name);
     let placed = null;
     try {
-      const wanted = isCompanion ? following(name, owners) : name;
+      const wanted = isForPictures(name) ? following(name, owners) : name;
       placed = await send(file, wanted, folder);
       report[placed.is_new ? "added" : "same"]++;
       if (placed.is_new && keyOf(placed.name) !== keyOf(name)) remark("", `${name} was added as ${placed.name}.`);
@@ -92,7 +93,7 @@ export async function upload(files, folder, onAdded = () => {}) {
       isStopped ||= [0, 401, 507].includes(problem.status);
     }
     report.left--;
-    if (isCompanion) continue;
+    if (isForPictures(name)) continue;
     owners.set(keyOf(name), placed && placed.name);
     if (!owners.get(keyOf(stemOf(name)))) owners.set(keyOf(stemOf(name)), placed && stemOf(placed.name));
   }
@@ -103,14 +104,18 @@ export async function upload(files, folder, onAdded = () => {}) {
 
 /** Pictures first, since a caption takes its name from where its picture went. */
 function inOrder(files) {
-  return [...files.filter(({ name }) => !COMPANION.test(name)), ...files.filter(({ name }) => COMPANION.test(name))];
+  return [...files.filter(({ name }) => !isForPictures(name)), ...files.filter(({ name }) => isForPictures(name))];
 }
 
 function following(name, owners) {
-  const [, owner, ending] = name.match(COMPANION);
+  const [, owner = "", ending] = name.match(COMPANION) ?? [];
   const placed = owners.get(keyOf(owner));
   if (placed === null) throw new Error("Its picture was not added.");
-  return placed === undefined ? name : placed + ending;
+  if (placed) return placed + ending;
+  if (TABLE.test(name) && [...owners].some(([old, now]) => now && keyOf(now) !== old)) {
+    throw new Error("Some of its pictures were renamed, so its rows would caption the wrong ones. Drop them all into a new folder.");
+  }
+  return name;
 }
 
 function send(file, name, folder) {

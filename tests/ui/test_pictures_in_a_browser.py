@@ -1,0 +1,169 @@
+"""The Pictures screen in Chromium."""
+
+import re
+
+import pytest
+from picture_folders import Photos, picture
+from playwright.sync_api import expect
+
+from trainer.ui.pictures import cards, routes
+
+pytestmark = pytest.mark.slow
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture
+def photos(home, monkeypatch):
+    models = [{"title": "Small", "resolution": 512, "multiple": 64}]
+    monkeypatch.setattr(routes, "model_sizes", lambda: models)
+    return Photos(home)
+
+
+def show(page, count):
+    page.goto("/pictures?folder=photos")
+    expect(page.locator(".card")).to_have_count(count)
+    expect(page.locator("#checking")).to_be_empty()
+
+
+def caption(page, name):
+    return page.get_by_label(f"Caption of {name}", exact=True)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def drop(page, *paths):
+    """As the desktop does it, so that folders can be dropped too."""
+    session = page.context.new_cdp_session(page)
+    data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        session.send("Input.dispatchDragEvent", {"type": kind, "x": 300, "y": 300, "data": data})
+
+
+def test_a_dropped_folder_becomes_a_folder_to_train_on(page, photos, home):
+    desktop = Photos(home.parent, name="my dog & co")
+    desktop.add("a.png", "more/b.png")
+    desktop.write("a.txt", "<img src=x onerror=alert(1)>")
+    wanted = desktop.files()
+    desktop.write(".DS_Store", "clutter")
+    desktop.write("bill.pdf", "no picture")
+    with (desktop.folder / "vast.png").open("wb") as file:
+        file.truncate(100_000_001)
+    page.goto("/pictures")
+    drop(page, desktop.folder)
+    expect(caption(page, "a.png")).to_have_value("<img src=x onerror=alert(1)>")
+    expect(page.locator("#upload-remarks li")).to_contain_text(["bill.pdf: It is not a picture", "limit of 100 MB"])
+    assert Photos(home, name="my dog & co").files() == wanted
+    expect(page.locator(".card img").last).to_have_js_property("naturalWidth", 400)
+    expect(page.get_by_role("link", name="Train on these")).to_have_attribute("href", "/new?images=my+dog+%26+co")
+    page.get_by_label("Preview for").select_option("Small")
+    expect(page.locator(".sizes")).to_have_text([re.compile("64.64 → 512.512")] * 2)
+
+
+def test_a_caption_follows_its_renamed_picture_and_a_table_cannot(page, photos):
+    photos.add("a.png", "b.png")
+    show(page, 2)
+    files = {"a.txt": b"the new one", "a.png": picture("new"), "b.png": b"damaged", "b.txt": b"of the damaged one"}
+    files["metadata.csv"] = b"file_name,text\na.png,the new one"
+    with page.expect_file_chooser() as chooser:
+        button(page, "Add pictures").press("Enter")
+    chooser.value.set_files([{"name": name, "mimeType": "", "buffer": content} for name, content in files.items()])
+    expect(page.locator("#upload-state")).to_have_text("Added 2 files · 3 left out")
+    expect(caption(page, "a (2).png")).to_have_value("the new one")
+    assert photos.trained() == {"a.png": "none", "b.png": "none", "a (2).png": "the new one"}
+
+
+def test_the_keyboard_captions_page_after_page_and_misses_none(page, photos, monkeypatch):
+    monkeypatch.setattr(cards, "PAGE_SIZE", 2)
+    names = [f"{letter}.png" for letter in "abcde"]
+    photos.add(*names)
+    show(page, 2)
+    page.get_by_role("radio", name="All").press("ArrowRight")
+    expect(page).to_have_url(re.compile("show=uncaptioned"))
+    caption(page, "a.png").focus()
+    for name in names:
+        expect(caption(page, name)).to_be_focused()
+        page.keyboard.type(f"of {name}")
+        if name != names[-1]:
+            page.keyboard.press("Enter")
+    page.get_by_role("link", name="Runs").press("Enter")
+    expect(page).to_have_url("/")
+    assert photos.trained() == {name: f"of {name}" for name in names}
+
+
+@pytest.mark.parametrize(("choice", "kept"), [("Keep mine", "mine"), ("Take that one", "<i>theirs</i>")])
+def test_both_sides_of_a_conflict_are_shown_until_one_is_chosen(page, photos, choice, kept):
+    photos.add("a.png", "b.png")
+    show(page, 2)
+
+    def an_editor_saves_first(route):
+        photos.write("a.txt", "<i>theirs</i>")
+        route.continue_()
+
+    page.route("**/captions?*", an_editor_saves_first, times=1)
+    caption(page, "a.png").fill("mine")
+    expect(page.locator(".theirs").first).to_have_text("<i>theirs</i>")
+    page.get_by_label("Search captions").fill("nothing has this")
+    expect(page.locator(".card")).to_have_count(1)
+    expect(caption(page, "a.png")).to_have_value("mine")
+    assert photos.trained()["a.png"] == "<i>theirs</i>"
+    button(page, choice).press("Enter")
+    expect(page.locator(".editor")).to_have_attribute("data-state", re.compile("saved|idle"))
+    expect(caption(page, "a.png")).to_have_value(kept)
+    assert photos.trained()["a.png"] == kept
+
+
+def test_a_save_that_fails_keeps_the_text_and_changes_on_disk_appear(page, photos):
+    photos.add("a.png", "b.png")
+    show(page, 2)
+    page.route("**/captions?*", lambda route: route.abort())
+    caption(page, "a.png").fill("mine")
+    expect(page.locator(".card").first).to_contain_text("Not saved. fitbooth is not answering.")
+    photos.write("b.txt", "from an editor")
+    expect(caption(page, "b.png")).to_have_value("from an editor")
+    page.unroute("**/captions?*")
+    button(page, "Try again").click()
+    expect(page.locator(".card").first).to_contain_text("Saved to a.txt")
+    assert photos.trained() == {"a.png": "mine", "b.png": "from an editor"}
+
+
+def test_find_and_replace_previews_spares_a_newer_caption_and_undoes(page, photos):
+    photos.add("a.png", "b.png")
+    photos.write("a.txt", "a cat by a cat")
+    photos.write("b.txt", "a cat")
+    show(page, 2)
+    button(page, "Find and replace").press("Enter")
+    expect(page.get_by_label("Find", exact=True)).to_be_focused()
+    page.keyboard.type("cat\t<b>")
+    expect(page.locator("#replace-preview ins")).to_have_text(["<b>"] * 3)
+    expect(page.locator("#replace-state")).to_have_text("3 matches in 2 captions")
+    photos.write("b.txt", "a newer cat")
+    page.keyboard.press("Enter")
+    expect(page.locator("#replace-preview")).to_contain_text("changed elsewhere meanwhile, to “a newer cat”")
+    assert photos.trained() == {"a.png": "a <b> by a <b>", "b.png": "a newer cat"}
+    button(page, "Undo").press("Enter")
+    expect(page.locator("#replace-state")).to_have_text("Put back 1 caption.")
+    assert photos.trained() == {"a.png": "a cat by a cat", "b.png": "a newer cat"}
+
+
+def test_the_viewer_edits_and_removing_asks_first(page, photos):
+    photos.add("a.png", "b.png")
+    show(page, 2)
+    button(page, "Look at a.png").press("Enter")
+    page.keyboard.type("first\nsecond")
+    expect(page.locator("#viewer-name")).to_have_text("b.png")
+    page.keyboard.press("Escape")
+    expect(button(page, "Look at b.png")).to_be_focused()
+    expect(page.locator(".card [role=status]")).to_have_text(["Saved to a.txt", "Saved to b.txt"])
+    button(page, "Remove a.png").press("Enter")
+    page.keyboard.press("Enter")
+    assert photos.trained() == {"a.png": "first", "b.png": "second"}
+    button(page, "Remove a.png").press("Enter")
+    button(page, "Remove").press("Enter")
+    expect(button(page, "Remove b.png")).to_be_focused()
+    assert photos.trained() == {"b.png": "second"}
+    show(page, 1)
+    page.get_by_text("1 removed").press("Enter")
+    button(page, "Put back a.png").press("Enter")
+    expect(caption(page, "a.png")).to_have_value("first")
