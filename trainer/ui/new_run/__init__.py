@@ -1,1 +1,1 @@
-"""The New run screen."""
+"""The screen on which a run is set up. The recipe's text is its only state: the form reads it and edits it."""

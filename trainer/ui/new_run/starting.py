@@ -1,0 +1,133 @@
+"""What a run needs besides a valid recipe: pictures that are there, and a folder of its own. Then queueing it."""
+
+import hashlib
+import itertools
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainer import run_files
+from trainer.data.example import Findings
+from trainer.data.sources import list_sources
+from trainer.files import user_cache, write_text
+from trainer.recipe import keys
+from trainer.recipe.keys import Key
+from trainer.recipe.schema import Recipe, Source
+from trainer.recipe.starter import guess_prompt
+from trainer.store.folder import is_run
+from trainer.ui.jobs.processes import folder_holders
+from trainer.ui.new_run.presets import presets
+from trainer.ui.new_run.splicing import value_at, values_of, with_value
+from trainer.ui.runs.addresses import address
+from trainer.ui.site import Site
+
+PICTURES: Key = ("data", "sources", 0, "images")
+_OUTPUT: Key = ("output_dir",)
+_USUAL_TRIGGER = "sks"
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Shown at its field. The recipe can be planned in spite of it."""
+
+    key: str
+    text: str
+    stops_a_run: bool = False
+    fix: tuple[str, dict[str, str]] | None = None
+    """A button's label, and what it types into which fields."""
+    links: dict[str, str] = field(default_factory=dict)
+
+
+def remarks_on(recipe: Recipe, site: Site) -> list[Remark]:
+    """The recipe's places must have been confined."""
+    remarks = _on_output(recipe, site)
+    for index, source in enumerate(recipe.data.sources):
+        if source.images and not site.folders.resolve(source.images).is_dir():
+            key, text = f"data.sources.{index}.images", f"There is no folder {source.images} yet."
+            remarks.append(Remark(key, text, stops_a_run=True, links={"Add pictures": "/pictures"}))
+        elif source.images and index == 0:
+            remarks += _on_captions(recipe, source, site.folders.resolve(source.images), site)
+    return remarks
+
+
+def with_pictures(text: str, images: str | None, site: Site) -> str:
+    """The run's folder is named after them, unless the user has named it."""
+    values = values_of(text)
+    output, before = value_at(values, _OUTPUT), value_at(values, PICTURES)
+    text = with_value(text, PICTURES, images)
+    follows = re.fullmatch(rf"{re.escape(_named_after(before))}(-\d+)?", str(output))
+    if output is None or follows or output in [f"runs/{name}" for name in presets()]:
+        text = with_value(text, _OUTPUT, _free_name(_named_after(images), site))
+    return text
+
+
+def queue(text: str, recipe: Recipe, site: Site) -> str:
+    """Returns the address of the run's page."""
+    # Out of the page's reach, so that what was checked is what runs, however long it waits.
+    file = user_cache() / "started" / f"{hashlib.sha256(text.encode()).hexdigest()[:24]}.yaml"
+    write_text(file, text)
+    output = site.folders.resolve(recipe.output_dir)
+    site.jobs.submit(f"Train {recipe.name or output.name}", ["train", file], subject=output)
+    return _address_of(output, site)
+
+
+def _on_output(recipe: Recipe, site: Site) -> list[Remark]:
+    name = recipe.output_dir.as_posix()
+    folder = site.folders.resolve(name)
+    links = {"Open that run": _address_of(folder, site)}
+    if folder in _in_use(site):
+        text = f"Another run is using {name}."
+    elif is_run(folder):
+        text = f"{name} already holds a run."
+    elif folder.is_file() or (folder / run_files.RECIPE).exists():
+        text, links = f"{name} holds something else.", {}
+    else:
+        return []
+    free = _free_name(re.sub(r"-\d{1,3}$", "", name), site)
+    return [Remark("output_dir", text, True, (f"Use {free}", {"output_dir": free}), links)]
+
+
+def _on_captions(recipe: Recipe, source: Source, folder: Path, site: Site) -> list[Remark]:
+    home = site.folders.home
+    # The server's working directory is not the one that jobs have.
+    source = source.but(images=folder, masks=None, references=[home / each for each in source.references])
+    data = recipe.data.but(sources=[source], masked_loss=False)
+    here = recipe.but(output_dir=home / recipe.output_dir, cache_dir=None, prior=None, validation=None, data=data)
+    entries = list_sources(here, [source], Findings())
+    link = address("/pictures", folder=site.folders.name(folder))
+    remarks = [Remark(keys.dotted(PICTURES), f"{_count(len(entries))}.", links={"See them": link})] if entries else []
+    if bare := sum(entry.caption is None and entry.prompt is None for entry in entries):
+        prompt = guess_prompt(folder).replace(_USUAL_TRIGGER, "[trigger]", 1)
+        changes = {"data.sources.0.prompt": prompt, "data.trigger": recipe.data.trigger or _USUAL_TRIGGER}
+        text, fix = f"No caption for {_count(bare)}.", (f"Use “{prompt}”", changes)
+        remarks.append(Remark("data.sources.0.prompt", text, True, fix, {"Write captions": link}))
+    return remarks
+
+
+def _count(pictures: int) -> str:
+    return "1 picture" if pictures == 1 else f"{pictures:,} pictures"
+
+
+def _in_use(site: Site) -> set[Path | None]:
+    return {job.subject for job in site.jobs.all() if job.is_active} | set(folder_holders())
+
+
+def _named_after(images: Any) -> str:
+    name = Path(images).name if isinstance(images, str) else ""
+    return f"runs/{re.sub(run_files.NOT_IN_A_NAME, '_', name).strip('. ') or 'lora'}"
+
+
+def _free_name(name: str, site: Site) -> str:
+    queued = {job.subject for job in site.jobs.all() if job.is_active}
+    for candidate in itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2))):
+        if not site.folders.holds(candidate):
+            break  # It is refused at its field.
+        if not os.path.lexists(place := site.folders.resolve(candidate)) and place not in queued:
+            break
+    return candidate
+
+
+def _address_of(run: Path, site: Site) -> str:
+    return address("/run", path=site.folders.name(run))

@@ -1,0 +1,150 @@
+// The New run screen: joins the form, the YAML, the plan and the Start button.
+import { act, confirm, element, pause, request, showProblem } from "/static/page.js";
+import { Draft, valueAt } from "./draft.js";
+import { Editor } from "./editor.js";
+import { Files } from "./files.js";
+import { Form, completePaths } from "./form.js";
+import { LivePlan } from "./plan.js";
+import { withCode } from "./sections.js";
+import { Target } from "./target.js";
+
+const REMARKS_AFTER_MS = 300;
+const byId = id => document.getElementById(id);
+const setup = JSON.parse(byId("new-run").dataset.setup);
+
+const draft = new Draft(byId("yaml"));
+const editor = new Editor(byId("editor"));
+const form = new Form(byId("form"), setup.fields, draft);
+const target = new Target();
+const plan = new LivePlan(draft, target, goTo);
+const files = new Files(draft, replace, setup.most_file_bytes);
+
+let machine = null;
+/** What the server found in the folders, for the text that it was last asked about. */
+let found = { problems: [], remarks: [] };
+const licences = new Map();
+
+function goTo({ key, line }) {
+  if (!form.goTo(key)) editor.goTo(line);
+}
+
+function tell() {
+  const { problems, refused, is_foreign } = draft.reading;
+  const all = problems.length ? problems : found.problems;
+  form.tell([...refused, ...all], found.remarks);
+  editor.mark(all.map(problem => problem.line));
+  byId("yaml").ariaInvalid = all.length > 0;
+  const lines = all.map(({ key, text, line }) => {
+    const place = [line && `Line ${line}`, key && `\`${key}\``].filter(Boolean).join(", ");
+    return element("p", { class: "bad" }, ...withCode(place ? `${place}: ${text}` : text));
+  });
+  if (is_foreign) {
+    const button = element("button", { class: "small" }, "Import it");
+    button.onclick = () => act(button, () => files.open({ text: draft.text }));
+    lines[0].append(" ", button);
+  }
+  if (byId("faults").innerHTML !== lines.map(line => line.outerHTML).join("")) byId("faults").replaceChildren(...lines);
+}
+
+async function lookIntoFolders() {
+  const text = draft.text;
+  await pause(REMARKS_AFTER_MS);
+  if (text !== draft.text) return;
+  const answer = await request("POST", "/api/new/remarks", { text }).catch(() => null);
+  if (!answer || text !== draft.text || !draft.isSettled) return;
+  found = answer;
+  tell();
+}
+
+function showModel() {
+  const model = valueAt(draft.reading?.values, "model");
+  if (plan.answer?.plan && draft.isSettled) licences.set(model, plan.answer.plan.model.licence);
+  const licence = machine?.licences[model] ?? licences.get(model);
+  byId("licence").textContent = licence ? `Licence: ${licence}` : "Or type your own: a hub id, a folder or a .safetensors file.";
+  byId("preset").value = draft.preset ?? Object.keys(setup.presets).find(name => setup.presets[name].model === model) ?? "";
+}
+
+function showMachine() {
+  const [card] = machine?.cards ?? [];
+  byId("card").options[0].textContent = machine ? `This machine (${card?.name ?? "no GPU"})` : "This machine";
+  byId("machine").hidden = !machine || Boolean(card) || !target.isHere;
+  byId("machine").textContent = machine?.trouble ?? "No GPU was found, so a run here would use the CPU. Choose a card above to see how it would go on one.";
+}
+
+/** The button that undoes it stays until the next one. */
+async function replace(recipe, what) {
+  await draft.settled();
+  const before = draft.snapshot;
+  Object.assign(byId("undo"), { hidden: !before.text, textContent: `Undo ${what}` });
+  byId("undo").onclick = () => replace(before, "that");
+  byId("report").hidden = true;
+  await draft.replace(recipe);
+}
+
+function shipped(name) {
+  return { text: setup.presets[name].text, preset: name };
+}
+
+async function switchPreset(name) {
+  await draft.settled();
+  const text = draft.text;
+  const answer = await request("POST", "/api/new/preset", { text, old: draft.preset, new: name });
+  if (byId("preset").value !== name && text === draft.text) return;
+  if (text !== draft.text || !draft.isSettled) return switchPreset(name);
+  await replace({ text: answer.text, preset: draft.preset && name, file: draft.file }, "the change of model");
+}
+
+async function start() {
+  await draft.settled();
+  if (target.isHere && plan.answer?.plan?.fits === false) {
+    if (!(await confirm("Start although it does not fit?", "It will stop at once, unless more memory is free by then.", "Start anyway"))) return;
+  }
+  const answer = await request("POST", "/api/new/start", { text: draft.text });
+  if (answer.address) return location.assign(answer.address);
+  found = answer;
+  tell();
+  const first = answer.problems[0] ?? answer.remarks.find(remark => remark.stops_a_run);
+  byId("summary").replaceChildren(element("strong", { class: "bad", role: "alert" }, "Not started: "), ...withCode(first.text));
+  goTo(first);
+}
+
+async function begin() {
+  const query = new URLSearchParams(location.search);
+  history.replaceState(null, "", location.pathname); // A reload then keeps what was changed since.
+  await draft.replace(Draft.stored() ?? shipped(setup.default_preset));
+  if (query.has("recipe")) await files.open({ path: query.get("recipe") });
+  if (!query.has("images")) return;
+  await draft.change({ "data.sources.0.images": query.get("images") });
+  const { remarks } = await request("POST", "/api/new/remarks", { text: draft.text });
+  for (const { fix } of remarks) if (fix && draft.preset) await draft.change(fix[1]);
+}
+
+draft.addEventListener("touched", () => editor.paint());
+draft.addEventListener("read", ({ detail }) => {
+  editor.paint();
+  form.show(draft.reading.values, detail.isReplaced);
+  if (detail.isReplaced) found = { problems: [], remarks: [] };
+  tell();
+  lookIntoFolders();
+  // After the plan has heard of it too, so that the last model's licence is not taken for this one's.
+  queueMicrotask(showModel);
+});
+plan.addEventListener("answered", () => plan.answer.plan && showModel());
+target.addEventListener("change", showMachine);
+byId("preset").onchange = ({ target }) => switchPreset(target.value).catch(problem => {
+  showProblem(problem);
+  showModel();
+});
+byId("afresh").onclick = () => replace(shipped(setup.default_preset), "starting over");
+byId("start").onclick = ({ target }) => act(target, start);
+addEventListener("focus", () => {
+  if (!draft.reading) return;
+  plan.recheck();
+  lookIntoFolders();
+});
+document.querySelectorAll("[data-paths]").forEach(completePaths);
+
+begin().catch(problem => showProblem(problem));
+machine = await request("GET", "/api/new/machine").catch(problem => void showProblem(problem));
+showMachine();
+showModel();

@@ -1,0 +1,152 @@
+// Keeps the plan in step with the recipe and the card. Whatever answers an older question is greyed out.
+import { element, pause, request } from "/static/page.js";
+import { cardName, drawPlan, drawWaiting, duration, peak, phaseName, size } from "./plan_view.js";
+import { withCode } from "./sections.js";
+
+const DEBOUNCE_MS = 600;
+const POLL_MS = 400;
+const byId = id => document.getElementById(id);
+
+/** Sends `answered`. */
+export class LivePlan extends EventTarget {
+  /** The newest question's answer, if there is one yet. */
+  answer = null;
+  #question = null;
+  #turn = 0;
+  #drawn = null;
+
+  constructor(draft, target, goTo) {
+    super();
+    Object.assign(this, { draft, target, goTo });
+    byId("answer").append(...drawWaiting());
+    draft.addEventListener("touched", () => byId("plan").classList.add("unsure"));
+    draft.addEventListener("read", () => this.#follow());
+    target.addEventListener("change", () => this.#follow());
+  }
+
+  /** The pictures may have changed while the page was out of sight. The server knows if they have not. */
+  recheck() {
+    if (["done", "failed"].includes(this.answer?.state) && this.draft.isSettled) this.#ask({ quietly: this.answer.id });
+  }
+
+  #follow() {
+    if (!this.draft.isSettled) return;
+    byId("plan").classList.remove("unsure");
+    const { plan_key, problems } = this.draft.reading;
+    const question = plan_key && this.target.value && JSON.stringify([plan_key, this.target.value]);
+    if (question && question === this.#question) return;
+    this.#question = question;
+    if (question) return this.#ask({ delay: this.#drawn || this.#turn ? DEBOUNCE_MS : 0 });
+    this.#turn++;
+    this.answer = null;
+    if (plan_key) return this.#say("idle", "Which size?", "Give it in GB, such as 12.");
+    const [first] = problems;
+    const title = problems.length > 1 ? `The recipe has ${problems.length} problems` : "The recipe has a problem";
+    this.#say("idle", title, "It is planned once that is put right.", button(`Go to ${first.key || "the YAML"}`, () => this.goTo(first)));
+  }
+
+  async #ask({ delay = 0, afresh = false, quietly = null }) {
+    const turn = ++this.#turn;
+    if (!quietly) this.#show({ state: "planning", seconds: 0 });
+    try {
+      await pause(delay);
+      await this.draft.settled();
+      if (turn !== this.#turn) return;
+      let answer = await request("POST", "/api/new/plan", { text: this.draft.text, target: this.target.value, afresh });
+      while (turn === this.#turn) {
+        this.#show(answer);
+        if (!["planning", "advising"].includes(answer.state)) break;
+        await pause(POLL_MS);
+        answer = { ...answer, ...(await request("GET", `/api/new/plan/${answer.id}`)) };
+      }
+    } catch (problem) {
+      if (turn === this.#turn) this.#show({ state: "failed", error: `${problem.message}\n${problem.remedy ?? ""}` });
+    }
+  }
+
+  #show(answer) {
+    const isSame = this.answer?.state === answer.state && this.answer.id === answer.id && answer.id;
+    this.answer = answer;
+    if (!isSame) this.#announce(answer);
+    const isWaiting = ["planning", "advising"].includes(answer.state) && answer.seconds >= 1;
+    byId("waited").textContent = isWaiting ? `${Math.round(answer.seconds)} s` : "";
+  }
+
+  #announce(answer) {
+    const { state, plan } = answer;
+    const again = button("Plan again", () => {
+      byId("plan").focus();
+      this.#ask({ afresh: true });
+    });
+    if (state === "planning") {
+      this.#say("planning", "Planning…", "A new model or size takes half a minute.");
+    } else if (state === "superseded") {
+      this.#say("idle", "Planning stopped", "Another tab took over, or the server was restarted.", again);
+    } else if (state === "failed") {
+      this.#say("failed", "It cannot be planned", "", element("p", { class: "error" }, ...withCode(answer.error.trim())), again);
+    } else if (plan.fits) {
+      const cost = plan.lossy.length ? `at a cost in accuracy (${plan.lossy.join(", ")})` : "with nothing lossy";
+      const detail = `${plan.model.title} on ${cardName(plan)}, ${cost}.`;
+      this.#say(plan.lossy.length ? "lossy" : "fits", "It fits", detail);
+      byId("summary").append(` ${cardName(plan)}, in roughly ${duration(plan.total_seconds)}`);
+    } else {
+      const { phase, resource, nbytes } = plan.shortfall;
+      const detail = `“${phaseName(phase)}” needs ${size(nbytes)} more ${resource === "host RAM" ? "RAM" : `memory than ${cardName(plan)} has`}.`;
+      this.#say("misfit", "It does not fit", detail, ...this.#advice(answer));
+      byId("summary").append(` ${cardName(plan)}`);
+    }
+    if (plan) this.#draw(answer);
+    this.dispatchEvent(new Event("answered"));
+  }
+
+  #say(state, title, detail, ...next) {
+    byId("plan").dataset.state = byId("bar").dataset.state = state;
+    byId("verdict").querySelector("strong").textContent = title;
+    byId("verdict").querySelector("span").textContent = detail;
+    byId("waited").textContent = "";
+    byId("summary").replaceChildren(element("strong", {}, title));
+    byId("next").replaceChildren(...next);
+    byId("answer").inert = !["fits", "lossy", "misfit"].includes(state);
+  }
+
+  #draw(answer) {
+    const open = [...byId("answer").querySelectorAll("details[open]")].map(fold => fold.dataset.name);
+    byId("answer").replaceChildren(...drawPlan(answer));
+    for (const fold of byId("answer").querySelectorAll("details")) fold.open = open.includes(fold.dataset.name);
+    this.#drawn = answer;
+  }
+
+  /** Preflight's last suggestion is always more memory. The others are overrides. */
+  #advice({ state, plan }) {
+    if (state === "advising") return [element("p", { class: "note searching" }, "Looking for changes that would fit. Each is planned in turn, which can take a few minutes.")];
+    const offer = (label, what, apply) => {
+      const made = button(label, () => {
+        byId("plan").focus();
+        apply();
+      });
+      made.ariaLabel = `${label}: ${what.textContent}`;
+      return element("li", {}, what, made);
+    };
+    const offers = plan.suggestions.slice(0, -1).map(line => {
+      const changes = line.split(" ").map(pair => pair.split("=")).map(([key, value]) => [key, value === "null" ? null : value]);
+      const words = changes.map(([key, value]) => `${key}: ${value ?? "default"}`).join("\n");
+      return offer("Apply", element("code", {}, words), () => this.draft.change(Object.fromEntries(changes)));
+    });
+    const room = element("span", {}, plan.suggestions.at(-1));
+    offers.push(offer("Plan for that", room, () => this.target.set(withRoom(plan))));
+    return [element("p", {}, "Any one of these would fit:"), element("ul", { class: "offers" }, ...offers)];
+  }
+}
+
+/** A whole number would mean a size as sold, of which less is free. */
+function withRoom(plan) {
+  const budget = bytes => (Math.ceil((bytes / 2 ** 30) * 100) / 100).toFixed(2).replace(/\.00$/, ".01");
+  const [device, host] = [peak(plan, "device_bytes"), peak(plan, "host_bytes")];
+  if (plan.shares_host_memory) return { ram: budget(Math.max(device, host)) };
+  const room = host > plan.ram_budget_bytes ? { ram: budget(host) } : {};
+  return device > plan.budget_bytes ? { ...room, card: plan.memory.card, vram: budget(device) } : room;
+}
+
+function button(label, onclick) {
+  return Object.assign(element("button", { class: "small" }, label), { onclick });
+}
