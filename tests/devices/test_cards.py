@@ -104,6 +104,7 @@ def installed(monkeypatch):
         ("NVIDIA GeForce RTX 4090 Laptop GPU", 15.7, "RTX 4090 Laptop"),
         ("NVIDIA GeForce RTX 3050 6GB Laptop GPU", 5.8, "RTX 3050 Laptop 6GB"),
         ("GeForce RTX 2070 with Max-Q Design", 7.8, "RTX 2070 Laptop"),
+        ("RTX 2080 Super Max-Q", 7.8, "RTX 2080 Super Laptop"),
         ("NVIDIA A100-SXM4-40GB", 39.4, "A100 40GB"),
         ("NVIDIA A100 80GB PCIe", 79.2, "A100"),
         ("Tesla V100-PCIE-16GB", 15.8, "V100 16GB"),

@@ -144,6 +144,9 @@ def _sizes_of(model: str) -> list[Card]:
 
 @cache
 def _model_and_size(name: str) -> tuple[str, int | None]:
-    name = re.sub(r"with max-q design|mobile|notebook", "laptop", name.lower().replace("_", " "))
+    name = name.lower().replace("_", " ")
+    if "pro" not in name:  # an RTX PRO Max-Q is a desktop card
+        name = re.sub(r"(with )?max-?q( design)?", "laptop", name)
+    name = re.sub(r"mobile|notebook", "laptop", name)
     size = _SIZE.search(name)
     return re.sub(r"[^a-z0-9]", "", _FILLER.sub("", _SIZE.sub("", name))), int(size[1]) if size else None
