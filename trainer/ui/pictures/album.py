@@ -4,8 +4,7 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,12 +14,13 @@ from trainer.data.walk import MayRead
 from trainer.files import user_cache
 from trainer.seeds import digest
 from trainer.ui.pictures.checking import Checker
-from trainer.ui.pictures.listing import Item, Listing, list_pictures
+from trainer.ui.pictures.listing import Item, Listing, list_pictures, stamp_of
 
-# A page that keeps asking spends at most about a fifth of a core on listing its folder again.
-_REST_PER_SECOND_OF_LISTING = 4
-# One for all folders, since one may lie inside another.
-_changing = threading.Lock()
+# Some file systems keep times so coarsely that a second change leaves a file's stamp as it was.
+_SECONDS_TRUSTED = 30
+
+changing = threading.Lock()
+"""Held by whoever writes. One for all folders, since one may lie inside another."""
 
 
 def files_of(item: Item) -> list[Stored]:
@@ -48,33 +48,22 @@ class Album:
         self.checker = Checker(self.cache)
         self._lock = threading.Lock()
         self._listing: Listing | None = None
-        self._fresh_until = 0.0
+        self._stamp: object = None
+        self._expires = 0.0
 
     def listing(self) -> Listing:
-        """As the folder is now, or was a moment ago."""
+        """As the folder is now. Its captions are read again only if one of its files has changed."""
         with self._lock:
-            if self._listing is None or time.monotonic() > self._fresh_until:
-                start = time.monotonic()
-                self._listing = list_pictures(self.folder, self.inside)
-                end = time.monotonic()
-                self._fresh_until = end + (end - start) * _REST_PER_SECOND_OF_LISTING
+            stamp = stamp_of(self.folder, self.inside)
+            if self._listing is None or stamp != self._stamp or time.monotonic() > self._expires:
+                self._listing, self._stamp = list_pictures(self.folder, self.inside), stamp
+                self._expires = time.monotonic() + _SECONDS_TRUSTED
             return self._listing
 
     def item(self, id: str) -> Item:
         """Without listing the folder again, if it is known."""
         known = self._listing
         return known.items[id] if known and id in known.items else self.listing().item(id)
-
-    @contextmanager
-    def changing(self) -> Iterator[None]:
-        """For one writer at a time. Within it and after it, the listing is read anew."""
-        with _changing:
-            self._fresh_until = 0.0
-            try:
-                yield
-            finally:
-                with self._lock:
-                    self._fresh_until = 0.0
 
     def checked(self, listing: Listing) -> Checked:
         facts = {file: self.checker.known(file) for item in listing.items.values() for file in files_of(item)}

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from trainer.data import captions
 from trainer.errors import BadInput
 from trainer.files import appearing_whole
-from trainer.ui.pictures.album import Album
+from trainer.ui.pictures.album import Album, changing
 from trainer.ui.pictures.listing import Item, Listing
 
 
@@ -32,7 +32,7 @@ class Outcome:
 
 def save_captions(album: Album, edits: list[Edit]) -> list[Outcome]:
     """Each is saved only if the picture's caption is still `before`. One that fails holds back no other."""
-    with album.changing():
+    with changing:
         listing = album.listing()
         return [_outcome(listing, edit) for edit in edits]
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from trainer.data import captions
+from trainer.captioning.sidecars import sidecars_for
+from trainer.data import captions, metadata
 from trainer.data.example import Entry, Findings
 from trainer.data.folder_captions import REPORTED
 from trainer.data.folders import list_folder
 from trainer.data.pictures import StoredFile
-from trainer.data.walk import MayRead, stem, suffix
+from trainer.data.walk import MayRead, is_picture, stem, suffix, walk
 from trainer.errors import BadInput
 from trainer.recipe.schema import Data, Source
 from trainer.seeds import digest
@@ -102,23 +103,34 @@ def list_pictures(folder: Path, inside: MayRead) -> Listing:
     entries = list_folder(data.sources[0], data, [], findings, inside)
     paths = [entry.picture.path for entry in entries if isinstance(entry.picture, StoredFile)]
     readers = Counter(file for file, _ in {(e.caption_file, path) for e, path in zip(entries, paths, strict=True)})
-    answering_to = Counter(name.casefold() for path in set(paths) for name in (path, stem(path)))
+    places = list(map(Path, paths))
     items = {}
-    for entry, path in zip(entries, paths, strict=True):
+    for entry, path, place, sidecar in zip(entries, paths, places, sidecars_for(places), strict=True):
         own = entry.caption_file
         if not own or readers[own] > 1 or not _is_a_pictures_own(own, path):
-            own = _new_caption_file(path, shares_stem=answering_to[stem(path).casefold()] > 1)
+            own = str(sidecar)
         id = digest(os.fsencode(path).hex(), entry.name)[:16]
         may_write = not os.path.islink(own) or inside(own)
-        items[id] = Item(id, entry.name.partition("/")[2], entry, Path(path), Path(own), may_write)
+        items[id] = Item(id, entry.name.partition("/")[2], entry, place, Path(own), may_write)
     return Listing(folder, items, findings)
+
+
+def stamp_of(folder: Path, inside: MayRead) -> object:
+    """Changes whenever the listing would, and reads no file."""
+    findings = Findings()
+    files = walk(folder, [], findings, inside)
+    tables_above = [path for name in metadata.NAMES if inside(path := str(folder.parent / name))]
+    texts = [path for name, path in files.items() if not is_picture(name)] + tables_above
+    return files, findings, list(map(_file_stamp, texts))
+
+
+def _file_stamp(path: str) -> tuple[str, str] | None:
+    try:
+        return StoredFile(path).identity()
+    except OSError:
+        return None
 
 
 def _is_a_pictures_own(file: str, picture: str) -> bool:
     is_folder_default = os.path.basename(file).lower() == "default.txt" and stem(file).lower() != stem(picture).lower()
     return suffix(file) in captions.SUFFIXES and not is_folder_default
-
-
-def _new_caption_file(picture: str, shares_stem: bool) -> str:
-    # `a.txt` would caption both a.jpg and a.png, and `a.txt.txt` is read as the caption of a.jpg.
-    return f"{picture}.txt" if shares_stem or stem(picture).endswith(".txt") else f"{stem(picture)}.txt"

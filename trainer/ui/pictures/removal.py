@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trainer.errors import BadInput
 from trainer.files import read_text, write_text
-from trainer.ui.pictures.album import Album
+from trainer.ui.pictures.album import Album, changing
 from trainer.ui.pictures.listing import Item, Listing
 
 # Training passes over names that start with a dot.
@@ -23,7 +23,7 @@ _TICKET = re.compile(r"\d{1,20}")
 
 def remove(album: Album, id: str) -> str:
     """Moves a picture aside, with the caption file and mask that are its alone. Returns the ticket to restore it."""
-    with album.changing():
+    with changing:
         listing = album.listing()
         files = _own_files(listing.item(id), listing)
         ticket = str(time.time_ns())
@@ -39,7 +39,7 @@ def remove(album: Album, id: str) -> str:
 
 def restore(album: Album, ticket: str) -> None:
     """Puts all of its files back or, if one's name has been taken since, none."""
-    with album.changing():
+    with changing:
         shelf = _shelf(album, ticket)
         places = _places(album, shelf)
         if not places:

@@ -13,7 +13,7 @@ from trainer.data.conventions import MASK_ENDING
 from trainer.data.pictures import StoredFile, Unreadable, decode
 from trainer.data.walk import MayRead, is_picture, stem, suffix
 from trainer.errors import BadInput
-from trainer.ui.pictures.album import Album
+from trainer.ui.pictures.album import Album, changing
 
 _MOST_NAME_BYTES = 200
 _DEEPEST = 16
@@ -67,7 +67,7 @@ def accept(album: Album, received: Path, wanted: Path) -> Placed:
             decode(StoredFile(str(received)), _CHECKED_SIDE)
         except Unreadable as error:
             raise BadInput(f"It {error}.") from None
-    with album.changing():
+    with changing:
         return _place(received, wanted, album.folder, album.inside)
 
 

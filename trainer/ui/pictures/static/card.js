@@ -3,6 +3,7 @@
 import { element } from "/static/page.js";
 import { address, byId, setList, setText } from "./common.js";
 import { Editor } from "./editor.js";
+import { forget, loadWhenNear } from "./lazy.js";
 
 export class Card {
   constructor(id, { onLook, onRemove, onSaved }) {
@@ -11,7 +12,10 @@ export class Card {
     this.editor = new Editor(this.part(".editor"), id, onSaved);
     this.part(".look").onclick = () => this.picture.bucket && onLook(this);
     this.part(".remove").onclick = () => onRemove(this);
-    this.part("img").onerror = () => this.#showInstead("No preview");
+    this.part("img").onerror = () => {
+      this.#showInstead("No preview");
+      forget(this.part("img"));
+    };
   }
 
   part(selector) {
@@ -40,16 +44,20 @@ export class Card {
     this.editor.update(name, picture.caption, askedAt);
   }
 
+  remove() {
+    forget(this.part("img"));
+    this.root.remove();
+  }
+
   #showThumbnail() {
     const image = this.part("img");
-    if (image.getAttribute("src") === this.thumbnail()) return;
-    Object.assign(image, { src: this.thumbnail(), hidden: false });
+    loadWhenNear(image, this.thumbnail());
+    image.hidden = false;
     setText(this.part(".look span"), "");
   }
 
   #showInstead(text) {
     this.part("img").hidden = true;
-    this.part("img").removeAttribute("src");
     setText(this.part(".look span"), text);
   }
 }

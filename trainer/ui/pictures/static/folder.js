@@ -12,6 +12,7 @@ import { isLooking, look, turn } from "./viewer.js";
 
 const BUSY_PAUSE = 400;
 const IDLE_PAUSE = 3000;
+const LONGEST_PAUSE = 20_000;
 const NO_MATCH = { all: "No picture matches.", uncaptioned: "Every picture has a caption.", problems: "No problems found." };
 
 const query = new URLSearchParams(location.search);
@@ -59,7 +60,7 @@ function drawCards(view, sized, askedAt) {
   });
   // What somebody has typed stays, even if its picture has gone.
   const gone = [...old.values()];
-  for (const card of gone) if (!card.editor.isUnsaved) card.root.remove();
+  for (const card of gone) if (!card.editor.isUnsaved) card.remove();
   cards = [...gone.filter(card => card.editor.isUnsaved), ...listed];
   const grid = byId("cards");
   cards.forEach((card, place) => grid.children[place] === card.root || grid.insertBefore(card.root, grid.children[place] ?? null));
@@ -161,7 +162,8 @@ acceptFiles(files => upload(files, given.folder, refreshSoon).then(() => move({}
 showLastUpload();
 for (let [began, took] = [-Infinity, 0]; ; await pause(BUSY_PAUSE)) {
   // A large folder takes longer to read, so it is looked at less often.
-  const isDue = latest?.waiting || isCaptioning() || performance.now() - began > Math.min(IDLE_PAUSE + 20 * took, 30_000);
+  const rest = latest?.waiting || isCaptioning() ? 3 * took : IDLE_PAUSE + 10 * took;
+  const isDue = latest?.cards.some(card => card.waiting) || performance.now() - began > Math.min(rest, LONGEST_PAUSE);
   if (!isDue || (document.hidden && latest)) continue;
   began = performance.now();
   await refresh();
