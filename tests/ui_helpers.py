@@ -1,9 +1,26 @@
-"""Waiting for the page's jobs, and leaving none behind."""
+"""For the page's tests: its jobs, its real command, and a run to show."""
 
+import json
+import os
+import re
 import shutil
+import subprocess
 import time
+from contextlib import contextmanager
 
+import psutil
+from harness import FITBOOTH, ROOT
+from PIL import Image
+
+from trainer.files import write_text
+from trainer.recipe.reader import build_recipe
+from trainer.recipe.writer import recipe_text
+from trainer.store.drawn import save_drawn
+from trainer.store.folder import RunFolder
+from trainer.store.record import Sample, SavedLora
 from trainer.ui.jobs import files
+
+AWKWARD = '</textarea></h3><img src=x><script>document.title="ran"</script> "q" {{ 7*7 }} 犬'
 
 
 def wait_for(condition, seconds=300):
@@ -26,3 +43,45 @@ def end_jobs():
         (job.path / files.KILL).touch()
     wait_for(lambda: not any(job.is_alive() for job in files.all_jobs()))
     shutil.rmtree(files.jobs_folder(), ignore_errors=True)
+
+
+@contextmanager
+def serving(home, port=0, environment=None):
+    """`fitbooth ui`, in a process group of its own as in a terminal. Yields its address and its process."""
+    environment = environment or os.environ | {"PYTHONPATH": str(ROOT)}
+    command = [*FITBOOTH, "ui", "--no-browser", f"--port={port}"]
+    options = {"cwd": home, "env": environment, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, **options) as process:
+        try:
+            first_line = process.stderr.readline()
+            address = re.search(r"http://127.0.0.1:\d+", first_line)
+            assert address, first_line + process.stderr.read()
+            yield address[0], psutil.Process(process.pid)
+        finally:
+            process.terminate()
+
+
+def stored_run(home, name, prompt="a sks dog", model="owner/model"):
+    """Stopped at step 40 of 200, with made-up figures, and files that hold only their step."""
+    run = RunFolder(home / name)
+    data = {"sources": [{"images": "photos", "prompt": prompt}]}
+    recipe = build_recipe({"model": model, "output_dir": name, "data": data, "memory": {"micro_batch": 2}})
+    write_text(run.path / "recipe.yaml", recipe_text(recipe))
+    add_steps(run, range(1, 41))
+    loras = [SavedLora(f"loras/dog-{step:06}.safetensors", step, 1, "fp16") for step in (20, 40)]
+    samples = [Sample(f"samples/step-{step:06}/0.png", step, prompt, 0, {"steps": 2}) for step in (0, 20, 40)]
+    for saved in loras:
+        write_text(run.path / saved.name, f"step {saved.step}")
+    for sample in samples:
+        save_drawn(Image.new("RGB", (32, 32), "teal"), run.path / sample.name, {})
+    phases = {"train": {"predicted_bytes": 11 * 2**30, "measured_bytes": 10 * 2**30, "seconds": 60}}
+    summary = {"status": "stopped", "step": 40, "steps": 200, "model_title": "Toy model", "device": "cpu"}
+    summary |= {"phases": phases, "lossy": [], "data": [prompt]}
+    run.update(recipe=recipe.model_dump(mode="json"), launched_in=str(home), summary=summary)
+    run.update(loras=loras, samples=samples, triggers=[prompt])
+    return run
+
+
+def add_steps(run, steps):
+    with (run.path / "metrics.jsonl").open("a") as metrics:
+        metrics.writelines(json.dumps({"step": step, "loss": 1 / step, "seconds": 1.5}) + "\n" for step in steps)

@@ -1,7 +1,208 @@
-from ui_helpers import ended
+"""Real processes. `fitbooth train PIPE` waits for its recipe until the test sends one, so no test depends on time."""
+
+import os
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+from harness import FITBOOTH, ROOT
+from ui_helpers import ended, wait_for
+
+from trainer.devices import visible
+from trainer.errors import BadInput
+from trainer.events import listening, muted, progress
+from trainer.ui.folders import Folders
+from trainer.ui.jobs import files, queue, supervisor
+from trainer.ui.jobs.files import JobFiles, jobs_folder
+from trainer.ui.jobs.job import MOST_LOG_BYTES
+from trainer.ui.jobs.processes import command_in
+from trainer.ui.jobs.queue import Jobs
+from trainer.ui.jobs.reporting import ProgressListener
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="holds commands with a named pipe")
 
 
-def test_a_job_is_the_ordinary_command(site, client):
-    job = ended(site.jobs, site.jobs.submit("Version", ["--version"]))
-    seen = client.get(f"/api/jobs/{job.id}").json()
-    assert (seen["state"], seen["log"][:9]) == ("finished", "fitbooth ")
+@pytest.fixture
+def jobs(site):
+    return site.jobs
+
+
+@pytest.fixture
+def held(jobs, home):
+    def submit(name):
+        os.mkfifo(home / name)
+        return jobs.submit(name, ["train", name], subject=home / f"run-{name}")
+
+    return submit
+
+
+@pytest.fixture
+def unsupervised(jobs):
+    """Queues a job, as a restart of the machine leaves one."""
+
+    def submit(*arguments, **keywords):
+        with mock.patch.object(queue, "start_supervisor"):
+            return jobs.submit("A job", arguments, **keywords)
+
+    return submit
+
+
+def files_of(job):
+    return JobFiles(jobs_folder() / job.id)
+
+
+def command_of(job):
+    """Its process, once that is reporting."""
+    wait_for(lambda: files_of(job).has(files.COMMAND_LOCK))
+    (its_supervisor,) = (each for each in psutil.Process().children() if str(files_of(job).path) in each.cmdline())
+    return its_supervisor.children()[0]
+
+
+def states(jobs):
+    return [job.state for job in jobs.all()]
+
+
+def test_one_job_has_the_card_and_the_queue_goes_on_in_order_with_no_server(jobs, held, home):
+    first, cancelled = held("first"), held("cancelled")
+    second, third = held("second"), jobs.submit("Version", ["--version"])
+    command_of(first)
+    wait_for(lambda: all(files_of(job).is_alive() for job in (cancelled, second, third)))
+    assert supervisor._free_card(files_of(cancelled), ["0"]) is None
+    assert states(jobs) == ["running", "queued", "queued", "queued"]
+    jobs.stop(cancelled)
+    (home / "first").write_text("modle: x")
+    command_of(second)
+    assert states(jobs) == ["failed", "stopped", "running", "queued"]
+    jobs.stop(second)
+    wait_for(lambda: files_of(third).has(files.ENDED))
+
+    restarted = Jobs(Folders([home]))
+    assert states(restarted) == ["failed", "stopped", "stopped", "finished"]
+    assert "modle" in restarted.get(first.id).cause and restarted.get(first.id).cause in restarted.log(first)
+    assert restarted.log(third).startswith("fitbooth 0.")
+    assert not files_of(cancelled).has(files.STARTED)
+
+
+def test_each_card_gets_a_job_of_its_own(jobs, held, unsupervised, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
+    both = held("a"), held("b")
+    assert [command_of(job).environ()["CUDA_VISIBLE_DEVICES"] for job in both] == ["2", "5"]
+    third = files_of(unsupervised("--version"))
+    assert supervisor._free_card(third, ["2", "5"]) is None
+    jobs.stop(both[1], kill=True)
+    assert ended(jobs, both[1]).state == "stopped"
+    assert supervisor._free_card(third, ["2", "5"]) == "5"
+
+
+def test_a_command_in_a_terminal_holds_its_card(unsupervised, home):
+    os.mkfifo(home / "pipe")
+    waiting = files_of(unsupervised("--version"))
+    with subprocess.Popen([*FITBOOTH, "train", home / "pipe"], cwd=ROOT) as terminal:
+        try:
+            wait_for(lambda: supervisor._free_card(waiting, ["0"]) is None, 30)
+        finally:
+            terminal.kill()
+    assert supervisor._free_card(waiting, ["0"]) == "0"
+
+
+def test_a_killed_command_is_explained(jobs, held):
+    job = held("a")
+    command_of(job).kill()
+    assert ended(jobs, job).cause == "It was killed, most likely for lack of RAM."
+
+
+def test_a_command_whose_supervisor_is_killed_keeps_its_card_and_its_outcome(jobs, held, unsupervised, home):
+    job = held("a")
+    its_supervisor = command_of(job).parent()
+    its_supervisor.kill()
+    wait_for(lambda: not its_supervisor.is_running())
+    assert supervisor._free_card(files_of(unsupervised("--version")), ["0"]) is None
+    (home / "a").write_text("")
+    assert ended(jobs, job).cause == "a is empty."
+
+
+def test_after_a_restart_of_the_machine_two_servers_run_each_queued_job_once(jobs, unsupervised, home, monkeypatch):
+    was_running, was_queued = unsupervised("--version"), unsupervised("--version")
+    files_of(was_running).write(files.STARTED, time=0, card="0")
+    monkeypatch.setattr("trainer.ui.jobs.job._SECONDS_TO_APPEAR", 0)
+    for server in (jobs, Jobs(Folders([home]))):
+        server.revive()
+    assert ended(jobs, was_queued).state == "finished"
+    wait_for(lambda: not any(str(jobs_folder()) in " ".join(each.cmdline()) for each in psutil.Process().children()))
+    assert jobs.log(was_queued).count("fitbooth") == 1
+    assert "restart of the machine" in jobs.get(was_running.id).cause
+
+
+def test_a_file_among_the_users_is_never_imported(jobs, home):
+    (home / "typer.py").write_text("raise SystemExit(9)")
+    assert ended(jobs, jobs.submit("Version", ["--version"])).state == "finished"
+
+
+def test_a_second_click_queues_nothing_and_only_an_ended_job_is_forgotten(client, jobs, unsupervised, home):
+    job = unsupervised("train", "a.yaml", subject=home / "run")
+    with pytest.raises(BadInput, match="already queued"):
+        unsupervised("train", "b.yaml", subject=Path("run"))
+    assert client.delete(f"/api/jobs/{job.id}").status_code == 400
+    client.post(f"/api/jobs/{job.id}/stop")
+    assert client.get(f"/api/jobs/{job.id}").json()["state"] == "stopped"
+    client.delete(f"/api/jobs/{job.id}")
+    assert client.get(f"/api/jobs/{job.id}").status_code == 404
+
+
+def test_a_server_sees_no_job_of_other_folders(unsupervised, home):
+    job = unsupervised("train", "a.yaml", subject=home / "run")
+    (home / "inner").mkdir()
+    other = Jobs(Folders([home / "inner"]))
+    assert (other.all(), other.get(job.id), other.get("../jobs")) == ([], None, None)
+
+
+def test_a_log_is_its_last_whole_lines_without_secrets_or_controls(jobs, unsupervised):
+    job = unsupervised("--version")
+    (files_of(job).path / files.LOG).write_bytes(b"x" * 2 * MOST_LOG_BYTES + b"\nhf_" + b"a" * 30 + b" \x1b[2J\xff\n")
+    assert jobs.log(job) == "[hidden] \ufffd[2J\ufffd"
+
+
+def test_progress_is_the_innermost_tasks_and_its_time_left_follows_the_rate():
+    listener = ProgressListener()
+    with muted(), listening(listener), progress("Training", 100, done=40) as advance:
+        with mock.patch("time.monotonic", side_effect=[10, 14]):
+            advance()
+            advance(2, "loss 1")
+        with progress("Sampling"):
+            assert listener.innermost()["title"] == "Sampling"
+        expected = {"title": "Training", "done": 43, "total": 100, "note": "loss 1", "seconds_left": 57 * 2}
+        assert listener.innermost() == expected
+    assert listener.innermost() == {}
+
+
+@pytest.mark.parametrize(
+    ("line", "command"),
+    [
+        ("python /venv/bin/fitbooth train a.yaml", "train"),
+        (r"python.exe C:\venv\Scripts\fitbooth.exe sample m", "sample"),
+        ("python -u -m trainer train a.yaml", "train"),
+        ("python /venv/bin/accelerate launch -m trainer train a.yaml", None),
+        ("python other.py fitbooth train", None),
+        ("python /venv/bin/fitbooth", None),
+    ],
+)
+def test_a_command_is_recognised_by_its_line(line, command):
+    assert command_in(line.split()) == command
+
+
+@pytest.mark.parametrize(
+    ("cards", "environment", "card"),
+    [
+        (["0", "1"], {}, "0"),
+        (["0", "1"], {"LOCAL_RANK": "1"}, "1"),
+        (["0", "1"], {"CUDA_VISIBLE_DEVICES": "1, 0", "LOCAL_RANK": "1"}, "0"),
+        (["0", "1"], {"CUDA_VISIBLE_DEVICES": ""}, None),
+        (["0"], {"ACCELERATE_USE_CPU": "True"}, None),
+        ([], {"ACCELERATE_USE_CPU": "True"}, "0"),
+    ],
+)
+def test_a_process_is_on_the_card_that_its_environment_names(monkeypatch, cards, environment, card):
+    monkeypatch.setattr(visible, "_counted", lambda: cards)
+    assert visible.card_of(environment) == card

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from fastapi import FastAPI, Response
 from fastapi.staticfiles import StaticFiles
+from starlette.types import ASGIApp
 
 from trainer.publish.templates import render
 from trainer.ui.failures import explain_failures
@@ -19,10 +20,16 @@ from trainer.ui.site import Site
 _PACKAGE = Path(__file__).parent
 
 
+class _GuardedApp(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        """Around all of it, so that even the page for a crash has the guard's headers."""
+        return Guard(super().build_middleware_stack(), self.state.access)
+
+
 def create_app(folders: Folders, access: Access) -> FastAPI:
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app = _GuardedApp(openapi_url=None, redirect_slashes=False)
     app.state.site = Site(folders, Jobs(folders))
-    app.add_middleware(Guard, access=access)
+    app.state.access = access
     explain_failures(app)
     for screen in (runs, pictures, new_run, jobs):
         app.include_router(screen.router)

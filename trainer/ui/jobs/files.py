@@ -32,7 +32,7 @@ SUPERVISOR_LOCK, COMMAND_LOCK = "supervisor.lock", "command.lock"
 
 def jobs_folder() -> Path:
     """One for all of a user's servers, since they share the cards."""
-    return user_cache() / "jobs"
+    return user_cache().absolute() / "jobs"
 
 
 def all_jobs() -> list["JobFiles"]:

@@ -14,7 +14,6 @@ from trainer.ui.jobs import files
 
 _COMPUTING = ("train", "script", "demo", "sample", "compare", "caption", "bench", "check")
 _PROGRAM = re.compile(r"(?i)(.*[/\\])?fitbooth(\.exe)?")
-_INTERPRETER = re.compile(r"(?i)python|fitbooth|pt_main_thread")
 
 
 def cards_in_use() -> set[str]:
@@ -52,5 +51,5 @@ def command_in(words: list[str]) -> str | None:
 
 
 def _interpreters() -> Iterator[psutil.Process]:
-    processes = psutil.process_iter(["name", "create_time"])
-    return (process for process in processes if _INTERPRETER.search(process.info["name"] or ""))
+    processes = psutil.process_iter(["exe", "create_time"])
+    return (process for process in processes if "python" in Path(process.info["exe"] or "").name.lower())

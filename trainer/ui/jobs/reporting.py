@@ -58,7 +58,7 @@ class ProgressListener:
 
 @contextmanager
 def reporting_if_a_job() -> Iterator[None]:
-    if not (folder := os.environ.get(files.VARIABLE)):
+    if not (folder := os.environ.pop(files.VARIABLE, None)):  # its own children are not the job
         yield
         return
     job, progress, has_ended = JobFiles(Path(folder)), ProgressListener(), threading.Event()

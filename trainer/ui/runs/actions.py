@@ -49,7 +49,8 @@ def resume(site: Site, run: Run, changes: Sequence[str] = ()) -> Job:
 
 def compare(site: Site, run: Run, prompts: Sequence[str], steps: Sequence[int], strengths: Sequence[float]) -> Job:
     site.folders.resolve_tree(run.path)
-    recipe = run.record.launched_recipe() if run.record.recipe else read_recipe(run.path / run_files.RECIPE)
+    if not (recipe := run.recipe):
+        raise Missing(f"The recipe of {run.title} cannot be read.", "Use `fitbooth compare --model` in a terminal.")
     check_base(recipe, site.folders, starting_folders(run.path, recipe.output_dir, run.record.launched_in))
     words = [f"--prompt={prompt}" for prompt in prompts]
     words += [f"--checkpoint={step}" for step in steps] + [f"--strength={strength:g}" for strength in strengths]

@@ -67,6 +67,7 @@ def _contents(run: Run, site: Site) -> dict[str, Any]:
     return (report_values(run.folder) if run.record.summary else {}) | {
         "link": lambda sample: address("/run/picture", path=run.path / sample.name),
         "thumbnail": lambda sample: address("/run/picture", path=run.path / sample.name, small=1),
+        "launched": run.recipe,
         "downloads": run.folder.downloads,
         "comparing": comparing,
         "comparing_log": comparing_log,

@@ -9,7 +9,9 @@ from pathlib import Path
 import psutil
 
 from trainer import run_files
-from trainer.errors import Failure
+from trainer.errors import BadInput, Failure
+from trainer.recipe.reader import read_recipe
+from trainer.recipe.schema import Recipe
 from trainer.store.folder import is_run
 from trainer.store.metrics import read_metrics
 from trainer.store.record import RunRecord, Sample
@@ -111,6 +113,13 @@ class Run:
     @property
     def percent(self) -> int:
         return min(100, 100 * self.step // self.record.summary["steps"]) if self.record.summary else 0
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """As it was last launched. The first release kept it only as a file."""
+        with suppress(BadInput, ValueError):
+            return self.record.launched_recipe() if self.record.recipe else read_recipe(self.path / run_files.RECIPE)
+        return None
 
     @property
     def newest_sample(self) -> Sample | None:

@@ -14,7 +14,7 @@ export async function refresh() {
     const text = await request("GET", location.pathname + location.search);
     if (number !== latest) return;
     const fresh = new DOMParser().parseFromString(text, "text/html");
-    update(document.getElementById("main"), fresh.getElementById("main"));
+    keepingFieldInPlace(() => update(document.getElementById("main"), fresh.getElementById("main")));
     document.title = fresh.title;
     problemShown?.remove();
     problemShown = null;
@@ -31,6 +31,14 @@ export async function keepFresh() {
     if (!document.hidden) await refresh();
     wait = Math.min(10_000, Math.max(LEAST_WAIT, 5 * (performance.now() - started)));
   }
+}
+
+/** A new row above must not move the field that is being typed in. */
+function keepingFieldInPlace(change) {
+  const field = document.activeElement.closest("input, textarea");
+  const top = field?.getBoundingClientRect().top;
+  change();
+  if (field?.isConnected && top > 0 && top < innerHeight) scrollBy(0, field.getBoundingClientRect().top - top);
 }
 
 function update(old, fresh) {

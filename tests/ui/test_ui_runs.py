@@ -1,0 +1,201 @@
+"""The Runs screens over stored runs. Their commands are caught before they start."""
+
+import html
+import json
+import os
+import re
+import shutil
+from unittest import mock
+
+import pytest
+from harness import ROOT
+from ui_helpers import AWKWARD, stored_run
+
+from trainer.recipe.reader import read_recipe
+from trainer.store.folder import RunFolder
+from trainer.store.record import Sample, SavedLora
+from trainer.ui.jobs import files, queue
+from trainer.ui.jobs.files import JobFiles, jobs_folder
+from trainer.ui.runs.addresses import address
+
+
+@pytest.fixture(autouse=True)
+def no_command_starts():
+    with mock.patch.object(queue, "start_supervisor"):
+        yield
+
+
+@pytest.fixture
+def run(home):
+    return stored_run(home, "runs/dog")
+
+
+def links(answer, route):
+    assert answer.status_code == 200, answer.text
+    return [html.unescape(each) for each in re.findall(rf'(?:href|src)="({route}\?[^"]*)"', answer.text)]
+
+
+def state(client, name="runs/dog"):
+    return re.search(r'<h1>.*class="status (\w+)"', client.get(address("/run", path=name)).text)[1]
+
+
+def end(job, status, **outcome):
+    its = JobFiles(jobs_folder() / job.id)
+    its.write(files.STARTED, time=0, card="0")
+    its.write(files.OUTCOME, status=status, **outcome)
+
+
+def test_a_run_of_the_released_version_shows_its_samples_and_gives_every_lora(client, home):
+    old = shutil.copytree(ROOT / "tests/fixtures/run-v1", home / "a" / "old")
+    before = {path: path.stat().st_mtime_ns for path in old.rglob("*")}
+    (listed,) = links(client.get("/"), "/run")
+    shown = client.get(listed)
+    assert state(client, "a/old") == "finished"
+    assert {client.get(each).headers["content-type"] for each in links(shown, "/run/picture")} == {
+        "image/png",
+        "image/jpeg",
+    }
+    answers = [client.get(each) for each in links(shown, "/run/download")]
+    assert {each.headers["content-disposition"].split('"')[1]: each.content for each in answers} == {
+        "old.safetensors": (old / "lora.kohya.safetensors").read_bytes(),
+        "old.diffusers.safetensors": (old / "pytorch_lora_weights.safetensors").read_bytes(),
+        **{
+            f"old-00000{step}.diffusers.safetensors": next(old.glob(f"checkpoints/step-{step}/pytorch*")).read_bytes()
+            for step in (1, 2)
+        },
+    }
+    assert {path: path.stat().st_mtime_ns for path in old.rglob("*")} == before
+
+
+def test_the_step_and_the_time_left_follow_the_metrics_ahead_of_the_summary(client, run):
+    run.update(summary=run.record.summary | {"status": "running", "step": 10})
+    shown = client.get("/run?path=runs/dog").text
+    assert 'id="step">40 <' in shown and 'id="left">4 min<' in shown  # 160 steps of 1.5 s
+    assert "Step 40 of 200" in client.get("/").text
+    assert state(client) == "interrupted"
+
+
+def test_a_run_is_running_while_a_process_holds_its_folder(client, run):
+    with RunFolder(run.path).claimed():
+        assert state(client) == "running"
+        assert client.post("/api/run/resume?path=runs/dog").status_code == 409
+    assert state(client) == "stopped"
+
+
+def test_a_failure_shows_its_cause_and_remedy_until_the_run_is_launched_again(client, site, run):
+    client.post("/api/run/resume?path=runs/dog")
+    assert state(client) == "queued"
+    end(site.jobs.all()[0], 3, time=os.path.getmtime(run.path / ".fitbooth-run.json") + 5, cause="<No>", remedy="Fix")
+    assert state(client) == "failed"
+    assert "<strong>&lt;No&gt;</strong><p>Fix</p>" in client.get("/run?path=runs/dog").text
+    os.utime(run.path / ".fitbooth-run.json", (2**32, 2**32))
+    assert state(client) == "stopped"
+
+
+def test_resuming_plans_again_but_keeps_the_memory_keys_that_the_user_set(client, site, run, home):
+    def memory_of_resumed():
+        job = site.jobs.get(client.post("/api/run/resume?path=runs/dog").json()["job"])
+        end(job, 0)
+        assert (job.folder, job.arguments[0]) == (home, "train")
+        return read_recipe(job.arguments[1], job.arguments[2:]).memory.model_dump(exclude_defaults=True)
+
+    assert read_recipe(run.path / "recipe.yaml").memory.micro_batch == 2
+    assert memory_of_resumed() == {}
+    (home / "own.yaml").write_text(
+        "{model: m, output_dir: runs/dog, data: {sources: [{images: p}]}, memory: {vram: 8, compile: false}}"
+    )
+    end(site.jobs.submit("Dog", ["train", "own.yaml"], subject=run.path), 0)
+    assert memory_of_resumed() == memory_of_resumed() == {"vram": 8, "compile": False}
+
+
+def test_a_renamed_run_resumes_in_its_own_folder(client, site, run, home):
+    run.path.rename(home / "renamed")
+    client.post("/api/run/resume?path=renamed")
+    (job,) = site.jobs.all()
+    assert read_recipe(job.arguments[1], job.arguments[2:]).output_dir == home / "renamed"
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "words"),
+    [
+        ("optimizer.lr=fast", 400, "optimizer.lr"),
+        ("--images=/", 400, "images"),
+        ("output_dir=other", 400, "cannot change its output_dir"),
+        ("cache_dir=..", 403, "outside"),
+        ("data.sources.0.images=/", 403, "outside"),
+    ],
+)
+def test_a_bad_amendment_is_refused_before_it_is_queued(client, site, run, change, status, words):
+    answer = client.post("/api/run/amend?path=runs/dog", json={"changes": [change]})
+    assert (answer.status_code, words in answer.json()["cause"], site.jobs.all()) == (status, True, [])
+
+
+def test_a_prompt_stays_one_argument_of_compare(client, site, run):
+    asked = {"prompts": ["--out=/ $(x)"], "steps": [20], "strengths": [-0.5]}
+    client.post("/api/run/compare?path=runs/dog", json=asked)
+    assert site.jobs.all()[0].arguments[3:] == ["--prompt=--out=/ $(x)", "--checkpoint=20", "--strength=-0.5"]
+
+
+def test_a_run_whose_model_is_outside_is_neither_resumed_nor_compared(client, site, home):
+    (home.parent / "elsewhere").mkdir()
+    stored_run(home, "far", model="../elsewhere")
+    assert client.post("/api/run/resume?path=far").status_code == 403
+    assert client.post("/api/run/compare?path=far", json={"prompts": ["a"]}).status_code == 403
+    assert site.jobs.all() == []
+
+
+def test_nothing_outside_is_served_whatever_the_record_or_a_link_says(client, run, home):
+    secret = home.parent / "secret.safetensors"
+    secret.write_text("secret")
+    shutil.copy(run.path / run.record.samples[0].name, home.parent / "secret.png")
+    (run.path / "loras/dog-000020.safetensors").unlink()
+    (run.path / "loras/dog-000020.safetensors").symlink_to(secret)
+    names = ["../../../secret.safetensors", str(secret), "recipe.yaml"]
+    run.update(
+        loras=[*run.record.loras, *(SavedLora(name, 50 + n, 1, "fp16") for n, name in enumerate(names))],
+        samples=[Sample("samples/../../../../secret.png", 0, "a", 0, {})],
+    )
+    shown = client.get("/run?path=runs/dog")
+    assert "secret" not in shown.text
+    assert [client.get(each).content for each in links(shown, "/run/download")] == [b"step 40"]
+    for name in (*names, "loras/dog-000020.safetensors"):
+        assert client.get(address("/run/download", path="runs/dog", file=name)).status_code == 404
+    assert client.get("/run/picture?path=../secret.png").status_code == 403
+    assert client.get("/run/picture?path=runs/dog/recipe.yaml").status_code == 400
+    assert client.get("/run?path=..").status_code == 403
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "recipe.yaml", ".fitbooth-run.json", "samples"])
+def test_a_run_with_a_file_that_links_out_is_not_read(client, run, home, name):
+    (run.path / name).rename(home.parent / "moved")
+    (run.path / name).symlink_to(home.parent / "moved")
+    shown = client.get("/run?path=runs/dog").text
+    assert "is a link that leads out" in shown and "Toy model" not in shown + client.get("/").text
+
+
+@pytest.mark.parametrize("record", [{"format": 99}, {"launched_in": "a", "summary": {"step": "x"}}])
+def test_one_bad_run_leaves_the_list_standing(client, run, home, record):
+    (home / "bad").mkdir()
+    (home / "bad/.fitbooth-run.json").write_text(json.dumps(record))
+    assert len(links(client.get("/"), "/run")) == 2
+    assert state(client, "bad") == "unreadable"
+
+
+@pytest.mark.parametrize("name", ['<img src=x> "a" & #?%20 犬', "a\r\nSet-Cookie: b", os.fsdecode(b"caf\xe9")])
+def test_names_and_prompts_stay_text_in_pages_and_headers(client, home, name):
+    stored_run(home, "plain", prompt=AWKWARD).path.rename(home / name)
+    (home / name / "loras/dog-000040.safetensors").rename(home / name / f"loras/{name}.safetensors")
+    RunFolder(home / name).update(loras=[SavedLora(f"loras/{name}.safetensors", 40, 1, "fp16")])
+    listed = client.get("/")
+    shown = client.get(links(listed, "/run")[0])
+    assert "<img src=x>" not in listed.text + shown.text and "&lt;img src=x&gt;" in shown.text
+    answer = client.get(links(shown, "/run/download")[0])
+    assert answer.content == b"step 40"
+    assert re.fullmatch(r"attachment; filename(\*=utf-8''[\w%.-]+|=\"[\w.-]+\")", answer.headers["content-disposition"])
+
+
+def test_the_demo_is_one_job_in_the_first_folder_and_has_a_screen_at_once(client, site, home):
+    assert "Run the demo" in client.get("/").text
+    assert "Waiting for a free card" in client.get(client.post("/api/demo").json()["page"]).text
+    assert client.post("/api/demo").status_code == 400
+    assert [job.arguments for job in site.jobs.all()] == [["demo", str(home / "fitbooth-demo")]]

@@ -1,0 +1,136 @@
+"""The Runs screens in Chromium, over a stored run that the test moves on."""
+
+import http.server
+import threading
+from unittest import mock
+
+import pytest
+from playwright.sync_api import expect
+from ui_helpers import AWKWARD, add_steps, stored_run
+
+from trainer.store.record import SavedLora
+from trainer.ui.guard import Access
+from trainer.ui.jobs import files, queue
+from trainer.ui.jobs.files import JobFiles, jobs_folder
+
+pytestmark = pytest.mark.slow
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(autouse=True)
+def no_command_starts():
+    with mock.patch.object(queue, "start_supervisor"):
+        yield
+
+
+@pytest.fixture
+def run(home):
+    return stored_run(home, "dog", prompt=AWKWARD)
+
+
+def tab_to(page, target):
+    for _ in range(60):
+        page.keyboard.press("Tab")
+        if target.evaluate("element => element === document.activeElement"):
+            return
+    pytest.fail("the keyboard never reaches it")
+
+
+def test_live_updates_leave_focus_typing_scrolling_and_open_sections_alone(page, site, run):
+    job = site.jobs.submit("Train", ["train", "dog.yaml"], subject=run.path)
+    log = JobFiles(jobs_folder() / job.id).path / files.LOG
+    log.write_text("a line\n" * 200)
+    page.goto("/run?path=dog")
+    page.get_by_text("Compare checkpoints").click()
+    page.get_by_label("40", exact=True).check()
+    prompts, log_box = page.get_by_label("Prompts"), page.get_by_role("region", name="Log")
+    prompts.fill("a half-typed")
+    top_line = "box => box.firstChild.getBoundingClientRect().top - box.getBoundingClientRect().top"
+    log_box.evaluate("box => box.scrollBy(0, -500)")
+    place, scrolled = prompts.bounding_box()["y"], log_box.evaluate(top_line)
+
+    add_steps(run, range(41, 61))
+    log.write_text("a line\n" * 200 + AWKWARD + "\n" + "another\n" * 20)
+    (run.path / "loras/60.safetensors").touch()
+    run.update(loras=[*run.record.loras, SavedLora("loras/60.safetensors", 60, 1, "fp16")])
+    expect(page.locator("#step")).to_contain_text("60")
+    expect(page.get_by_label("60", exact=True)).not_to_be_checked()
+    expect(log_box).to_contain_text(AWKWARD)
+
+    page.keyboard.type(" prompt")
+    expect(prompts).to_have_value("a half-typed prompt")
+    expect(page.get_by_label("40", exact=True)).to_be_checked()
+    assert prompts.bounding_box()["y"] == pytest.approx(place, abs=1)
+    assert log_box.evaluate(top_line) == pytest.approx(scrolled, abs=1)
+    assert page.title() == "dog (queued) · fitbooth"
+
+
+def test_the_keyboard_alone_opens_resumes_cancels_and_amends_a_run(page, site, run):
+    page.goto("/")
+    tab_to(page, page.locator("a.run"))
+    page.keyboard.press("Enter")
+    tab_to(page, page.get_by_role("button", name="Resume", exact=True))
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("button", name="Cancel")).to_be_focused()
+    page.keyboard.press("Enter")
+    tab_to(page, page.locator("#amend summary"))
+    page.keyboard.press("Enter")
+    tab_to(page, page.get_by_label("Learning rate", exact=True))
+    page.keyboard.type("5\n")
+    expect(page.locator("#amend").get_by_role("alert")).to_contain_text("would wreck the weights")
+    page.keyboard.type("e-5\n")
+    expect(page.get_by_role("button", name="Cancel")).to_be_focused()
+    assert site.jobs.all()[-1].arguments[-3:] == ["train.steps=200", "optimizer.lr=5e-5", "--amend"]
+
+
+def test_nothing_is_removed_without_asking(page, site, home):
+    site.jobs.stop(site.jobs.submit("Train", ["train", "cat.yaml"], subject=home / "cat"))
+    page.goto("/run?path=cat")
+    for key in ("Enter", "Escape"):
+        page.get_by_role("button", name="Remove").click()
+        expect(page.get_by_role("dialog")).to_be_visible()
+        page.keyboard.press(key)
+        expect(page.locator("dialog")).to_have_count(0)
+    assert len(site.jobs.all()) == 1
+    page.get_by_role("button", name="Remove").click()
+    page.get_by_role("dialog").get_by_role("button", name="Remove").click()
+    expect(page.get_by_text("No runs yet")).to_be_visible()
+
+
+def test_no_screen_is_wider_than_a_phone(page, site, home):
+    long = stored_run(home, "a" * 120, prompt="b" * 300)
+    site.jobs.submit("c" * 200, ["train", "d" * 200], subject=long.path)
+    page.set_viewport_size({"width": 340, "height": 700})
+    for address in ("/", f"/run?path={long.path.name}"):
+        page.goto(address)
+        page.evaluate("document.querySelectorAll('details').forEach(each => { each.open = true })")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 340, address
+
+
+@pytest.mark.parametrize("access", [Access(is_public=True)])
+def test_the_token_can_be_typed(page, access):
+    page.goto("/")
+    page.get_by_label("Token").fill(access.token)
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("No runs yet")).to_be_visible()
+    assert access.token not in page.url + page.evaluate("document.cookie")
+
+
+def test_a_page_on_another_port_can_neither_start_a_job_nor_see_a_picture(browser, server, site, run):
+    other_page = f"""<img src="{server}/run/picture?path=dog/{run.record.samples[0].name}">
+    <iframe src="{server}/"></iframe><script>
+    fetch("{server}/api/demo", {{method: "POST", mode: "no-cors"}}).catch(() => 0).then(() => document.title = "sent")
+    </script>"""
+
+    class Other(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(f"HTTP/1.0 200 OK\r\nContent-Type: text/html\r\n\r\n{other_page}".encode())
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Other) as other, browser.new_page() as page:
+        threading.Thread(target=other.serve_forever, daemon=True).start()
+        page.goto(f"http://127.0.0.1:{other.server_port}/")
+        expect(page).to_have_title("sent")
+        other.shutdown()
+        assert page.evaluate("document.images[0].naturalWidth") == 0
+        assert "Runs" not in page.frames[1].title()
+    assert site.jobs.all() == []
