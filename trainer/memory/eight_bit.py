@@ -16,11 +16,10 @@ from torch import Tensor
 from trainer.memory.eight_bit_kernel import eight_bit_linear
 
 TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
-_LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 _GROUPS = (64, 16)
 _SMALLEST_ROW_SCALE = 2.0**-14
 """fp16's smallest normal number."""
-_TINY = 1e-30
+_SMALLEST_PEAK = 1e-30
 
 
 class EightBitWeight(NamedTuple):
@@ -57,7 +56,7 @@ class EightBitWeight(NamedTuple):
 
     def _times_values(self, rows: Tensor, values: Tensor) -> Tensor:
         dtype, peaks = rows.dtype, torch.linalg.vector_norm(rows, torch.inf, dim=1, keepdim=True)
-        token_scales = peaks.float().clamp_min_(_TINY) / _LARGEST[values.dtype]
+        token_scales = (peaks.float() / _largest(values.dtype)).clamp_min_(torch.finfo(torch.float32).tiny)
         rows = _scaled(rows, token_scales.reciprocal(), dtype)
         rows = _rounded(rows, values.dtype)
         return _scaled(eight_bit_linear(rows, values), token_scales * self.scale, dtype)
@@ -91,15 +90,20 @@ def hadamard(width: int) -> Tensor:
 
 def pack(weight: Tensor, kind: str, rotation: Tensor | None) -> Tensor:
     """One byte tensor: the values, then the fp32 scales."""
-    dtype, largest = TYPES[kind], _LARGEST[TYPES[kind]]
+    dtype, largest = TYPES[kind], _largest(TYPES[kind])
     weight = _rotated(weight.to(torch.float32, copy=True), rotation)
     weight = _rotated_outputs(weight, rotation)
     peaks = torch.linalg.vector_norm(weight, torch.inf, dim=1)
-    peak = peaks.amax(0, keepdim=True).clamp_min(_TINY)
+    peak = peaks.amax(0, keepdim=True).clamp_min(_SMALLEST_PEAK)
     row_scales = (peaks / peak).clamp_min(_SMALLEST_ROW_SCALE).bfloat16().float()  # exact in any type of activations
     scale = peak / largest
     values = _rounded(weight.div_(row_scales[:, None] * scale).clamp_(-largest, largest), dtype)
     return torch.cat([part.reshape(-1).view(torch.uint8) for part in (values, row_scales, scale)])
+
+
+def _largest(dtype: torch.dtype) -> float:
+    """Not a table: the compiler takes a global float for a variable, which an autograd function cannot capture."""
+    return torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max
 
 
 def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
