@@ -26,6 +26,13 @@ def test_the_benchmark_holds_both_sides_to_one_budget_and_counts_their_work(fitb
     assert ample["least_flops"] == ample["ours"]["flops"] <= tight["ours"]["flops"] < tight["stock"]["flops"]
 
 
+def test_8_bit_products_are_also_timed_against_our_exact_step(fitbooth):
+    result = fitbooth("bench", "--tiny", "--no-compile", "--steps", 1, "--case", "flux", "--json", "memory.matmul=int8")
+    [row] = json.loads(result.out)
+    assert "matmul" in row["ours"]["setting"] and "matmul" not in row["exact"]["setting"]
+    assert row["ratio_to_exact"] == pytest.approx(row["exact"]["seconds"] / row["ours"]["seconds"])
+
+
 def test_work_is_counted_for_a_card_that_is_not_here(fitbooth):
     [row] = json.loads(fitbooth("bench", "--tiny", "--counts", "--case", "flux", "--json").out)
     assert row["device"] == "H100, traced"

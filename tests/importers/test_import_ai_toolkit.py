@@ -41,6 +41,8 @@ def test_a_job_in_yaml_has_ai_toolkits_defaults_and_no_notes():
     ("changes", "expected"),
     [
         ({"network": {"linear_alpha": 4}}, {"lora.alpha": None}),
+        ({"model": {"quantize": True, "qtype": "convrot8"}}, {"memory.matmul": "int8"}),
+        ({"model": {"quantize": False, "qtype": "convrot8"}}, {"memory.matmul": "auto"}),
         (SDXL, {"lora.alpha": 1}),
         (SDXL | {"network": {"linear_alpha": 4, "conv": 8}}, {"lora.alpha": 4, "lora.conv_rank": 8}),
         ({"network": {"type": "lokr", "lokr_factor": 4}}, {"lora.full_matrix": True, "lora.factor": 4}),

@@ -35,6 +35,11 @@ class Case(Job):
         merged = {name: {**self.sections.get(name, {}), **values} for name, values in sections.items()}
         return replace(self, sections={**self.sections, **merged})
 
+    @property
+    def matmul(self) -> str:
+        kind = self.sections.get("memory", {}).get("matmul", "auto")
+        return "exact" if kind == "auto" else kind
+
     def as_long_run(self) -> "Case":
         """So that `auto` tries all that it would for the most patient user."""
         return self.but(train={"steps": _LONG_RUN, "save_every": _LONG_RUN}, samples={"every": _LONG_RUN})

@@ -17,10 +17,12 @@ from trainer.devices.device import Device
 from trainer.engine.tuning import ExecutionPath
 from trainer.errors import DoesNotFit
 from trainer.events import warn
+from trainer.models.model import Model
 from trainer.preflight.planning.allowances import allocator_budget
 from trainer.preflight.planning.plan import Plan
 from trainer.preflight.planning.target import Target
 from trainer.preflight.planning.tuned_path import TUNED_KEYS
+from trainer.run.trial.verdicts import TrialResult
 from trainer.text import first_line
 
 _WARM_UP_STEPS = 2
@@ -37,15 +39,15 @@ def race(
 ) -> dict[str, Any]:
     """Our side is what `auto` gives a long run, after its trial. Without `compiling`, no side is compiled.
 
+    A case with 8-bit products is also timed against our own exact step.
     With `share`, the budget is that much of what our own step needs with no checkpointing.
     """
-    plan = budgeted_plan(case if compiling else case.but(memory={"compile": False}), present, share)
+    case = case if compiling else case.but(memory={"compile": False})
+    plan = budgeted_plan(case, present, share)
     model, transport = case.model(stored_dtype(present)), device.transport()
     budget = allocator_budget(plan.target)
     device.cap(budget)
-    trial = our_trial(plan, model, device)
-    device.release()
-    plan = replace(plan, settings=plan.settings.but(**{key: getattr(trial.path, key) for key in TUNED_KEYS}))
+    plan, trial = _tried(plan, model, device)
     stock = partial(stock_step, plan, model, transport)
     builders: dict[str, Callable[[], Step]] = {"ours": lambda: our_step(plan, model, device, trial.path)[0]}
     setting, stock_peak = _best_stock_setting(stock, device, budget, compiled=False)
@@ -54,6 +56,11 @@ def race(
     if with_counts:
         result = counted(plan, setting)
     result["ours"]["peak_bytes"], result["stock"]["peak_bytes"] = _peak(builders["ours"], device), stock_peak
+    windows = {"ours": plan}
+    if case.matmul != "exact":
+        exact, exact_trial = _tried(budgeted_plan(case.but(memory={"matmul": "exact"}), present, share), model, device)
+        builders["exact"], windows["exact"] = lambda: our_step(exact, model, device, exact_trial.path)[0], exact
+        result["exact"] = {"setting": _describe(exact), "peak_bytes": _peak(builders["exact"], device)}
     if compiling:
         try:
             setting, peak = _best_stock_setting(stock, device, budget, compiled=True)
@@ -65,10 +72,11 @@ def race(
             warn(f"The stock loop could not be timed with compiled blocks: {first_line(error)}")
         device.release()
     seconds = _timed(builders | {"product": lambda: _product(device, plan.settings.dtype)}, device, steps)
-    if plan.settings.precompute_modulation and (window := our_step(plan, model, device, ExecutionPath())[1]):
-        seconds["ours"] += median_seconds([window], device, 1)[0] / steps_per_window(plan)
-        del window
-        device.release()
+    for side, planned in windows.items():
+        if planned.settings.precompute_modulation and (window := our_step(planned, model, device, ExecutionPath())[1]):
+            seconds[side] += median_seconds([window], device, 1)[0] / steps_per_window(planned)
+            del window
+            device.release()
     rate = 2 * _matrix_side(device) ** 3 / seconds["product"]
     for side in builders:
         result[side]["seconds"] = seconds[side]
@@ -79,10 +87,18 @@ def race(
         "device": present.card.name,
         "ratio": seconds["stock"] / seconds["ours"],
         "ratio_to_compiled": seconds["compiled"] / seconds["ours"] if "compiled" in seconds else None,
+        "ratio_to_exact": seconds["exact"] / seconds["ours"] if "exact" in seconds else None,
         "matmul_flops_per_second": rate,
         "trial": trial.as_json(),
         **result,
     }
+
+
+def _tried(plan: Plan, model: Model, device: Device) -> tuple[Plan, TrialResult]:
+    """With only the parts of the tuned path that passed."""
+    trial = our_trial(plan, model, device)
+    device.release()
+    return replace(plan, settings=plan.settings.but(**{key: getattr(trial.path, key) for key in TUNED_KEYS})), trial
 
 
 def _timed(builders: dict[str, Callable[[], Step]], device: Device, steps: int) -> dict[str, float]:

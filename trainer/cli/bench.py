@@ -1,7 +1,6 @@
 """`fitbooth bench`."""
 
 import json
-from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -33,6 +32,7 @@ def bench(
         from trainer.bench.race import count_only, race
         from trainer.bench.suite import entries
         from trainer.devices.launch import own_device
+        from trainer.preflight.planning.eight_bits import can_multiply
         from trainer.preflight.planning.target import described_target, present_target
         from trainer.recipe.schema import Memory
 
@@ -45,8 +45,11 @@ def bench(
     device.activate()
     rows = []
     for each, share in (entry for entry in suite if entry[0].name in (case or names)):
+        if not case and not can_multiply(target.card, each.matmul):
+            say(f"Leaving out {each.name}: this card has no {each.matmul} matrix units.")
+            continue
         say(f"Running {each.name}.")
-        each = replace(each, sections={**each.sections, "memory": memory})
+        each = each.but(memory=memory)
         rows.append(
             count_only(each, target) if counts else race(each, target, device, steps, share, compiling=not no_compile)
         )
@@ -57,13 +60,15 @@ def bench(
 
 
 def _show(rows: list[dict[str, Any]]) -> None:
-    titles = {"ours": "fitbooth", "stock": "stock", "compiled": "stock, compiled"}
+    titles = {"ours": "fitbooth", "exact": "fitbooth, exact", "stock": "stock", "compiled": "stock, compiled"}
     for row in rows:
         heading = f"{row['case']} on {row['device']}"
         if "ratio" in row:
             heading += f": {row['ratio']:.2f}x stock"
         if row.get("ratio_to_compiled"):
             heading += f", {row['ratio_to_compiled']:.2f}x compiled"
+        if row.get("ratio_to_exact"):
+            heading += f", {row['ratio_to_exact']:.2f}x exact"
         columns = {title: _cells(row[side], row["least_flops"]) for side, title in titles.items() if side in row}
         table = Table(heading, *columns, box=box.SIMPLE_HEAD)
         for name in columns["fitbooth"]:

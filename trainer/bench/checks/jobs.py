@@ -14,6 +14,7 @@ from trainer.devices.backend import GIB, MIB
 from trainer.devices.cards import typical_card, usable_bytes, with_common_types
 from trainer.engine.defaults import with_defaults
 from trainer.models.synthetic import known_family, random_model
+from trainer.preflight.planning.eight_bits import can_multiply
 from trainer.preflight.planning.plan import Plan, size_text
 from trainer.preflight.planning.planner import make_plan
 from trainer.preflight.planning.target import Target
@@ -60,6 +61,8 @@ def job_target(case: Case, present: Target) -> Target:
 
     The real card lends it only room for its allocator, and its precision.
     """
+    if not can_multiply(present.card, case.matmul):
+        raise Skip(f"this card has no {case.matmul} matrix units")
     if present.card.backend.shares_host_memory or case.vram is None:
         return present
     card = with_common_types(typical_card(case.vram), [present.card])

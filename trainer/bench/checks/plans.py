@@ -20,6 +20,8 @@ from trainer.run.meter import PhaseStarted
 from trainer.run.training import train
 from trainer.store.folder import RunFolder
 
+_SIGNS_OF_FAULTS = ("were skipped", "non-finite", "without 8-bit products")
+
 
 def check_plan(case: Case, machine: Machine) -> Facts:
     """The run ends under its first plan, and takes no more memory than that plan predicted. A long one is cut short."""
@@ -34,8 +36,8 @@ def check_plan(case: Case, machine: Machine) -> Facts:
     def planner(work: Workload, target: Target) -> Plan:
         return make_plan(work, target if target.is_imitated or not plan.target.is_imitated else plan.target)
 
-    # An allocator that keeps no count has one watcher at a time, and a long run's trial needs it.
-    with_peaks = machine.device.backend.keeps_count or not is_long
+    # An allocator that keeps no count has one watcher at a time, and a trial needs it.
+    with_peaks = machine.device.backend.keeps_count or not (is_long or case.matmul != "exact")
     stopping = listening(_StopAfterSomeSteps()) if is_long else nullcontext()
     with watching(machine.device, with_peaks) as watched, stopping, suppress(Stopped):
         train(recipe, model, planner)
@@ -76,7 +78,7 @@ def shortfalls_of(predicted: dict[str, int], measured: dict[str, Peak]) -> list[
 def _mishaps(watched: Watched) -> list[str]:
     if len(watched.plans) > 1:
         return ["it ran out of memory, and had to plan again"]
-    return [warning for warning in watched.warnings if "were skipped" in warning or "non-finite" in warning]
+    return [warning for warning in watched.warnings if any(sign in warning for sign in _SIGNS_OF_FAULTS)]
 
 
 def _phase(plan: Plan, name: str, peak: Peak) -> Facts:

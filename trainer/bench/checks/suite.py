@@ -35,6 +35,8 @@ def all_checks(tiny: bool, gpus: int) -> list[Check]:
         Check("resume", partial(promises.check_resuming, small), prelude=partial(promises.train_until_killed, small)),
         Check("toy-fp16", partial(check_toy, "fp16")),
         Check("streamed-training", partial(promises.check_streamed_training, small)),
+        Check("toy-int8", partial(check_toy, "auto", matmul="int8")),
+        Check("toy-fp8", partial(check_toy, "auto", matmul="fp8")),
     ]
     if gpus > 1:
         checks.append(Check("own-gpu", partial(promises.check_own_gpu, small)))

@@ -10,9 +10,11 @@ from trainer.bench.checks.check import Facts, Machine, Skip, judged
 from trainer.families.registry import demo_toy
 from trainer.files import appearing_whole
 from trainer.formats.lora_files import DIFFUSERS_FILE
+from trainer.preflight.planning.eight_bits import can_multiply
 from trainer.preflight.planning.planner import untraced_plan
 from trainer.recipe.reader import build_recipe
 from trainer.run.training import train
+from trainer.store.folder import RunFolder
 
 _SIDE = 16
 _KNOWN = {
@@ -33,7 +35,10 @@ _MOST_MISS = 0.2
 """The root mean square error of a picture whose values span -1 to 1."""
 
 
-def check_toy(precision: str, machine: Machine) -> Facts:
+def check_toy(precision: str, machine: Machine, matmul: str = "exact") -> Facts:
+    """The pipeline has the exact weights, whatever `matmul` made of them in training."""
+    if not can_multiply(machine.present.card, matmul):
+        raise Skip(f"this card has no {matmul} matrix units")
     if precision == "bf16" and not machine.present.card.bf16:
         raise Skip("this card has no bf16")
     import diffusers
@@ -42,17 +47,20 @@ def check_toy(precision: str, machine: Machine) -> Facts:
     diffusers.utils.logging.disable_progress_bar()
     transformers.utils.logging.disable_progress_bar()
     model = _pretrained(machine.scratch.parent / "toy")
-    run = _teach(model, precision, machine.scratch)
+    run = _teach(model, {"precision": precision, "matmul": matmul}, machine.scratch)
     pipeline = diffusers.DiffusionPipeline.from_pretrained(model)
     pipeline.set_progress_bar_config(disable=True)
     before = _misses(pipeline)
     pipeline.load_lora_weights(run, weight_name=DIFFUSERS_FILE)
     after, problems = _misses(pipeline), []
+    trial = RunFolder(run).earlier_summary()["trial"]
+    if matmul != "exact" and not trial["path"]["matmul"]:
+        problems.append("it was trained without 8-bit products")
     if min(before) <= _MOST_MISS:
         problems.append("the toy drew a new colour before it was taught, so nothing was shown")
     if not all(miss < _MOST_MISS for miss in after):
         problems.append(f"the pictures miss their colours by up to {max(after):.2f}")
-    return judged(problems, misses_before=before, misses_after=after)
+    return judged(problems, misses_before=before, misses_after=after, trial=trial)
 
 
 def _pretrained(folder: Path) -> Path:
@@ -63,7 +71,7 @@ def _pretrained(folder: Path) -> Path:
     return folder
 
 
-def _teach(model: Path, precision: str, scratch: Path) -> Path:
+def _teach(model: Path, memory: dict[str, str], scratch: Path) -> Path:
     pictures, run = scratch / "pictures", scratch / "run"
     pictures.mkdir(parents=True)
     for word, colour in _TAUGHT.items():
@@ -79,7 +87,7 @@ def _teach(model: Path, precision: str, scratch: Path) -> Path:
         },
         "train": {"steps": _STEPS, "batch_size": 2},
         "optimizer": {"lr": 4e-3, "schedule": "linear"},
-        "memory": {"precision": precision},
+        "memory": memory,
     }
     train(build_recipe(values), planner=untraced_plan)
     return run

@@ -31,12 +31,16 @@ def convert_job(draft: Conversion, job: dict) -> None:
     process = draft.settings(_with_name(typed(processes[0], dict, "config.process.0"), name), table.PROCESS)
     if process["type"] not in _TRAINERS:
         cannot_import(f"ai-toolkit's process `{process['type']}`", f"It imports {', '.join(_TRAINERS)} jobs.")
-    _set_model(draft, process.section("model", table.MODEL))
+    model = process.section("model", table.MODEL)
+    _set_model(draft, model)
     train = process.section("train", table.TRAIN)
     draft.copy(process, {"data.trigger": "trigger_word", "seed": "training_seed"})
     set_datasets(draft, process.sections("datasets", table.DATASET), train)
     if "network" in process:
         _set_network(draft, process.section("network", table.NETWORK))
+        if model.is_changed("quantize") and model.values.get("qtype") == "convrot8":
+            model.dismiss("quantize", "qtype")
+            draft.set("memory.matmul", "int8", model.label("qtype"))
     else:
         draft.set("method", "full")
     step_ratio = set_training(draft, train)

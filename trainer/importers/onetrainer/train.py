@@ -22,6 +22,7 @@ _SCHEDULES = {
     "COSINE_WITH_HARD_RESTARTS": "cosine_with_restarts",
 }
 _TEXT_ENCODERS_STOP_AFTER = 30
+_MATMULS = {"INT_W8A8": "int8", "GGUF_A8_INT": "int8", "FLOAT_W8A8": "fp8", "GGUF_A8_FLOAT": "fp8"}
 
 
 def set_training(draft: Conversion, config: Settings) -> None:
@@ -86,6 +87,10 @@ def _arguments_of(optimizer: str) -> list[str]:
 def _denoiser(draft: Conversion, config: Settings) -> Settings:
     config.dismiss("unet", "transformer")
     part = config.section("unet" if draft.is_unet else "transformer", table.PART)
+    weights = str(part.values.get("weight_dtype")).removesuffix("_COMPRESSED")
+    if weights in _MATMULS and config["training_method"] == "LORA":
+        part.dismiss("weight_dtype")
+        draft.set("memory.matmul", _MATMULS[weights], part.label("weight_dtype"))
     if not part["train"]:
         part.refuse("train", "the denoiser is always trained")
     if part["model_name"]:

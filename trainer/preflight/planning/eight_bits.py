@@ -21,8 +21,8 @@ def against_eight_bits(work: Workload, card: Card, pins: dict[str, Any], kind: s
     leave = "Leave memory.matmul at auto"
     if work.recipe.method == "full":
         return "it is for frozen weights, and `method: full` has none", f"{leave}, or set method=lora."
-    if not _can_multiply(card, kind):
-        remedy = "Set memory.matmul=int8" if _can_multiply(card, "int8") else leave
+    if not can_multiply(card, kind):
+        remedy = "Set memory.matmul=int8" if can_multiply(card, "int8") else leave
         also = ", and leave memory.quantize at auto" if "quantize" in pins else ""
         return f"the {card.name} has no {kind} matrix units", f"{remedy}{also}."
     if pins.get("quantize", kind) != kind:
@@ -68,6 +68,7 @@ def int8_step_seconds(plan: Plan, sizes: BlockSizes) -> float | None:
     return plan.step_seconds * seconds(rounded, card, settings.precision, 2 * still_streamed) / before
 
 
-def _can_multiply(card: Card, kind: str) -> bool:
-    """A CPU has kernels for both, if slow ones."""
-    return card.backend.shares_host_memory or bool(card.int8_tops if kind == "int8" else card.fp8_tflops)
+def can_multiply(card: Card, kind: str) -> bool:
+    """`kind` is a value of `memory.matmul`. A CPU has kernels for each, if slow ones."""
+    rates = {"exact": card.fp32_tflops, "int8": card.int8_tops, "fp8": card.fp8_tflops}
+    return card.backend.shares_host_memory or rates[kind] > 0
