@@ -1,5 +1,6 @@
 """A vision-language model from the hub or a folder. Opening it takes its small files, and none of its weights."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,7 +45,8 @@ class VisionLanguageModel:
 
     def skeleton(self) -> Any:
         def build() -> nn.Module:
-            return transformers.AutoModelForImageTextToText.from_config(self.config, dtype=torch.float32).eval()
+            config = copy.deepcopy(self.config)  # building writes its own type into it
+            return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
 
         with _explaining(f"{self.name} cannot be built"):
             return skeleton_of(build)

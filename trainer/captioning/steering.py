@@ -31,7 +31,9 @@ class Steering:
 class _Row:
     def __init__(self, instruction: Instruction, tokenizer: Any, end_tokens: Sequence[int]) -> None:
         self._instruction, self._tokenizer, self._end_tokens = instruction, tokenizer, end_tokens
-        self._openings = list(instruction.later_openings)
+        self._opening = tokenizer.encode(instruction.opening, add_special_tokens=False)
+        self._opening_length = len(tokenizer.decode(self._opening, skip_special_tokens=True))
+        self._unused_openings = list(instruction.later_openings)
         self._tokens: list[int] = []
         self._dictated: list[int] = []
         self._has_ended, self._is_cut = False, True
@@ -50,17 +52,16 @@ class _Row:
     def _consider(self, best: int) -> None:
         text, wants_to_end = self._text(self._tokens), best in self._end_tokens
         # The token after a full stop tells a sentence's end from the middle of `3.5`.
-        goes_on_apart = wants_to_end or self._text([*self._tokens, best])[len(text) :][:1].isspace()
+        around_the_gap = text[-1:] + self._text([*self._tokens, best])[len(text) :][:1]
+        goes_on_apart = wants_to_end or any(map(str.isspace, around_the_gap))
         sentence_is_over = bool(self._instruction.later_openings) and goes_on_apart and ends_a_sentence(text.rstrip())
-        if sentence_is_over and self._openings:
-            self._dictated = self._tokenizer.encode(f" {self._openings.pop(0)}", add_special_tokens=False)
+        if sentence_is_over and self._unused_openings:
+            self._dictated = self._tokenizer.encode(f" {self._unused_openings.pop(0)}", add_special_tokens=False)
         elif sentence_is_over or wants_to_end:
-            self._has_ended, self._is_cut = True, False
+            self._has_ended, self._is_cut = True, text.endswith(self._instruction.later_openings)
         elif is_looping(text):
             self._has_ended = True
 
     def _text(self, tokens: list[int]) -> str:
         # Decoded behind the opening, since some tokenizers drop the space that a text starts with.
-        opening = self._tokenizer.encode(self._instruction.opening, add_special_tokens=False)
-        start = len(self._tokenizer.decode(opening, skip_special_tokens=True))
-        return str(self._tokenizer.decode(opening + tokens, skip_special_tokens=True))[start:]
+        return str(self._tokenizer.decode(self._opening + tokens, skip_special_tokens=True))[self._opening_length :]

@@ -18,6 +18,8 @@ _BOILERPLATE = re.compile(
     rf"|in (?:the|this) {_PICTURE},?(?: there (?:is|are)| (?:we|i|you) can see)?):? ",
     re.IGNORECASE,
 )
+# Nobody prompts with what a picture suggests.
+_GUESS = re.compile(r", (?:which )?(?:suggest|indicat|impl[yi])(?:ing|es|s) [^.]*(?=\.$)")
 _THINKING = re.compile(r"<think>.*?(?:</think>|\Z)", re.DOTALL)
 _HEADING = re.compile(r"^\s*#+ .*$", re.MULTILINE)
 _BULLET = re.compile(r"^\s*(?:[-*\u2022]|\d+[.)])(?:\s+|$)")
@@ -26,7 +28,7 @@ _EMPHASIS = re.compile(r"[*`]+")
 _KOHYA_MARKS = re.compile(r"\s*(?:\|+|;;;+)\s*")
 _SENTENCE_END = re.compile(r"[.!?\u3002][\"\u201d')]*$")
 _ABBREVIATION = re.compile(r"(?:\b(?:Mr|Mrs|Ms|Dr|St|Mt|vs|e\.g|i\.e)|\b[A-Z]\.[A-Z])\.$")
-_DANGLING = re.compile(r"(?: (?:an?|the|and|or|of|in|on|at|to|by|with|its|is|are|that|which))+$")
+_DANGLING = re.compile(r"(?: (?:an?|the|and|or|of|in|on|at|to|by|next|near|with|its|is|are|that|which))+$")
 _ARTICLE = re.compile(r"(?:an?|the) ", re.IGNORECASE)
 _TAG_BREAK = re.compile(r"[\n,;\uff0c\u3001]|\.(?!\d)|(?<!\S)\d+[.)](?!\d)|#")
 _LONGEST_LOOP_IN_WORDS = 24
@@ -51,8 +53,10 @@ def caption_from(answer: Answer, instruction: Instruction) -> str | None:
     if instruction.name == TAGS:
         tags = _tags(text, answer.is_cut)
         return ", ".join(_unique([*split_tags(instruction.trigger or ""), *tags])) if tags else None
-    prose = _prose(instruction.opening + text, answer.is_cut)
-    return _with_subject_named(prose, instruction) if prose else None
+    sentences = _whole_sentences(instruction.opening + text, answer.is_cut)
+    if instruction.name:
+        sentences = [_GUESS.sub("", sentence) for sentence in sentences]
+    return _with_subject_named(" ".join(sentences), instruction) if sentences else None
 
 
 def ends_a_sentence(text: str) -> bool:
@@ -80,7 +84,7 @@ def _tags(text: str, is_cut: bool) -> list[str]:
     return tags
 
 
-def _prose(text: str, is_cut: bool) -> str:
+def _whole_sentences(text: str, is_cut: bool) -> list[str]:
     text = _PREAMBLE.sub("", _one_line(text), count=1)
     if text.startswith('"') and text.endswith('"') and text.count('"') == 2:
         text = text[1:-1]
@@ -88,7 +92,7 @@ def _prose(text: str, is_cut: bool) -> str:
     if is_cut and sentences and not ends_a_sentence(sentences[-1]):
         unfinished = sentences.pop()
         sentences = sentences or [_closed(unfinished)]
-    return " ".join(_unique([_without_boilerplate(_without_loops(sentence)) for sentence in sentences]))
+    return _unique([_without_boilerplate(_without_loops(sentence)) for sentence in sentences])
 
 
 def _one_line(text: str) -> str:
