@@ -7,6 +7,7 @@ import threading
 import pytest
 import uvicorn
 from fastapi.testclient import TestClient
+from playwright.sync_api import expect, sync_playwright
 from ui_helpers import end_jobs, wait_for
 
 from trainer.ui.app import create_app
@@ -60,8 +61,6 @@ def server(app):
 @pytest.fixture(scope="module")
 def browser():
     """By module, since Playwright's event loop and its processes must not be there when other tests fork."""
-    from playwright.sync_api import sync_playwright
-
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if not program:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium")
@@ -70,7 +69,13 @@ def browser():
 
 
 @pytest.fixture
-def page(browser, server):
+def patience():
+    """The seconds that a browser's test waits for anything. A module that trains for real overrides it."""
+    return 60
+
+
+@pytest.fixture
+def page(browser, server, patience):
     """Takes addresses such as "/new". An error in a script, a broken policy or a missing static file fails the test."""
     errors = []
 
@@ -81,7 +86,8 @@ def page(browser, server):
             errors.append(message.text)
 
     with browser.new_context(base_url=server, viewport={"width": 1280, "height": 900}) as context:
-        context.set_default_timeout(60_000)
+        context.set_default_timeout(patience * 1000)
+        expect.set_options(timeout=patience * 1000)  # for the whole process, so each test sets it again
         page = context.new_page()
         page.on("console", heard)
         page.on("pageerror", lambda error: errors.append(str(error)))

@@ -14,7 +14,11 @@ from ui_helpers import wait_for
 from trainer.store.metrics import read_metrics
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=300_000)
+
+
+@pytest.fixture
+def patience():
+    return 300
 
 
 def test_a_terminals_run_shows_live_holds_the_card_and_is_stopped_amended_and_compared(page, site, home, tiny):
@@ -29,7 +33,7 @@ def test_a_terminals_run_shows_live_holds_the_card_and_is_stopped_amended_and_co
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen([*FITBOOTH, "train", "dog.yaml"], cwd=home, env=environment) as terminal:
         try:
-            page.get_by_role("link", name="in a terminal").click(timeout=300_000)
+            page.get_by_role("link", name="in a terminal").click()
             waiting = site.jobs.submit("Version", ["--version"])
             expect(page.get_by_role("img", name="Loss by step")).to_be_visible()
             expect(page.locator("#step")).not_to_have_text(page.locator("#step").inner_text())

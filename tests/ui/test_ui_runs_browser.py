@@ -14,7 +14,6 @@ from trainer.ui.jobs import files, queue
 from trainer.ui.jobs.files import JobFiles, jobs_folder
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(autouse=True)
