@@ -46,10 +46,10 @@ def end_jobs():
 
 
 @contextmanager
-def serving(home, port=0, environment=None):
+def serving(home, port=0, environment=None, program=FITBOOTH):
     """`fitbooth ui`, in a process group of its own as in a terminal. Yields its address and its process."""
     environment = environment or os.environ | {"PYTHONPATH": str(ROOT)}
-    command = [*FITBOOTH, "ui", "--no-browser", f"--port={port}"]
+    command = [*program, "ui", "--no-browser", f"--port={port}"]
     options = {"cwd": home, "env": environment, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen(command, **options) as process:
         try:

@@ -1,22 +1,15 @@
 import os
-import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from wheels import ROOT, built_wheel
 
 
 def test_a_wheel_has_one_top_level_package_and_finds_its_recipes_by_name(tmp_path):
     clone, site = tmp_path / "clone", tmp_path / "site"
-    for folder in ("trainer", "recipes"):
-        shutil.copytree(ROOT / folder, clone / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, clone)
-    build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
-    subprocess.run([sys.executable, "-c", build], cwd=clone, check=True, capture_output=True)
-    with zipfile.ZipFile(next(clone.glob("dist/*.whl"))) as wheel:
+    with zipfile.ZipFile(built_wheel(clone)) as wheel:
         wheel.extractall(site)
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["trainer"]
     sources = {path.relative_to(clone) for path in (clone / "trainer").rglob("*.*")}

@@ -3,23 +3,28 @@ import re
 import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import httpx
 import pytest
 from harness import ROOT
 from ui_helpers import serving
+from wheels import built_wheel
 
 from trainer.ui import server
 from trainer.ui.folders import Folders
 from trainer.ui.guard import Access, is_loopback
 
 
-def test_without_the_extra_it_says_how_to_get_it(fitbooth, monkeypatch):
-    monkeypatch.setitem(sys.modules, "uvicorn", None)
-    result = fitbooth("ui")
-    assert (result.status, "needs uvicorn, from the extra fitbooth[ui]" in result.err) == (2, True)
+def test_without_the_extra_the_command_line_still_starts_and_says_how_to_get_it():
+    hidden = "import sys; sys.modules.update(dict.fromkeys(('fastapi', 'starlette', 'uvicorn')))"
+    command = [sys.executable, "-c", f"{hidden}; from trainer.cli.main import main; main()", "ui"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert result.stderr.splitlines() == [
+        "Error: The page needs fastapi and uvicorn, from the extra fitbooth[ui].",
+        'In your clone of fitbooth, run: pip install ".[ui]"',
+    ]
 
 
 def test_a_folder_that_is_not_there_is_refused(fitbooth):
@@ -47,22 +52,16 @@ def test_any_other_address_than_loopback_prints_its_token_and_a_warning(home, ca
 @pytest.mark.slow
 def test_an_installed_wheel_serves_its_own_files_without_torch(tmp_path, home):
     clone, site = tmp_path / "clone", tmp_path / "site"
-    for folder in ("trainer", "recipes"):
-        shutil.copytree(ROOT / folder, clone / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, clone)
-    build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
-    subprocess.run([sys.executable, "-c", build], cwd=clone, check=True, capture_output=True)
-    with zipfile.ZipFile(next(clone.glob("dist/*.whl"))) as wheel:
-        wheel.extractall(site)
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-compile", "--target", site]
+    subprocess.run([*install, built_wheel(clone)], check=True, capture_output=True)
     shutil.rmtree(clone)
     shutil.copytree(ROOT / "tests/fixtures/run-v1", home / "old")
     with (site / "trainer/ui/static/page.css").open("a") as style:
         style.write("/* the wheel's */")
 
-    environment = os.environ | {"PYTHONPATH": str(site)}
-    with serving(home, environment=environment) as (address, process), httpx.Client(trust_env=False) as client:
-        waiting, texts = ["/", "/run?path=old"], {}
+    installed = {"environment": os.environ | {"PYTHONPATH": str(site)}, "program": [site / "bin/fitbooth"]}
+    with serving(home, **installed) as (address, process), httpx.Client(trust_env=False) as client:
+        waiting, texts = ["/", "/run?path=old", "/pictures?folder=old"], {}
         while waiting:
             if (name := waiting.pop()) not in texts:
                 answer = client.get(address + name)
@@ -71,6 +70,7 @@ def test_an_installed_wheel_serves_its_own_files_without_torch(tmp_path, home):
                 assert not re.search(r"""(src|href)="(https?:)?//|url\(["']?http|from ["']http""", answer.text), name
                 waiting += re.findall(r'"(/static/[\w/.-]+|/pictures|/new)"', answer.text)
                 waiting += [f"{Path(name).parent}/{each}" for each in re.findall(r'from "\./([\w.-]+)"', answer.text)]
-        assert {"/pictures", "/new", "/static/live.js", "/static/report.css"} < texts.keys()
+        assert {"/pictures", "/new", "/static/report.css"} < texts.keys()
+        assert {path.name for path in (ROOT / "trainer/ui").rglob("static/*")} <= {Path(name).name for name in texts}
         assert texts["/static/page.css"].endswith("/* the wheel's */")
         assert not any("libtorch" in each.path for each in process.memory_maps())
