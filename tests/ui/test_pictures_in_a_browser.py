@@ -169,3 +169,23 @@ def test_the_viewer_edits_and_removing_asks_first(page, photos):
     page.get_by_text("1 removed").press("Enter")
     button(page, "Put back a.png").press("Enter")
     expect(caption(page, "a.png")).to_have_value("first")
+
+
+def test_the_caption_job_is_followed_stopped_and_explained(page, photos, site, home):
+    photos.add("a.png")
+    (home / "no-model").mkdir()
+    show(page, 1)
+
+    def start():
+        button(page, "Write captions").press("Enter")
+        page.get_by_label("Captioning model").fill("no-model")
+        page.keyboard.press("Enter")
+
+    start()
+    button(page, "Stop").click()
+    expect(page.locator("#job-state")).to_contain_text("Stopped")
+    start()
+    expect(button(page, "Write captions")).to_be_disabled()
+    page.reload()
+    expect(page.locator("#job-problem")).to_contain_text("no-model", timeout=300_000)
+    assert [job.state for job in site.jobs.all()] == ["stopped", "failed"] and list(photos.files()) == ["a.png"]

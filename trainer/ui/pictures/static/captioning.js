@@ -61,7 +61,7 @@ function follow(id, refresh, takesFocus = false) {
     byId("open-captioning").focus();
   };
   draw({ state: "running", is_active: true, log: "" });
-  if (takesFocus) byId("job-stop").focus();
+  if (takesFocus) byId("job-state").focus();
   followJob(id, draw).catch(showProblem).finally(() => {
     isActive = byId("open-captioning").disabled = false;
     refresh();
