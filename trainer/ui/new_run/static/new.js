@@ -20,6 +20,7 @@ const plan = new LivePlan(draft, target, goTo);
 const files = new Files(draft, replace, setup.most_file_bytes);
 
 let machine = null;
+let isSwitching = false;
 /** What the server found in the folders, for the text that it was last asked about. */
 let found = { problems: [], remarks: [] };
 const licences = new Map();
@@ -60,38 +61,53 @@ function showModel() {
   const model = valueAt(draft.reading?.values, "model");
   if (plan.answer?.plan && draft.isSettled) licences.set(model, plan.answer.plan.model.licence);
   const licence = machine?.licences[model] ?? licences.get(model);
-  byId("licence").textContent = licence ? `Licence: ${licence}` : "Or type your own: a hub id, a folder or a .safetensors file.";
-  byId("preset").value = draft.preset ?? Object.keys(setup.presets).find(name => setup.presets[name].model === model) ?? "";
+  const preset = Object.keys(setup.presets).find(name => setup.presets[name].model === model);
+  const comment = setup.presets[preset]?.text.match(/^model: .* # (.*)/m)?.[1]; // such as that it is gated
+  const lines = [licence ? `Licence: ${licence}` : "Or your own: a hub id, a folder or a .safetensors file."];
+  if (comment) lines.push(`${comment[0].toUpperCase()}${comment.slice(1)}.`);
+  byId("licence").replaceChildren(...withCode(lines.join(" ")));
+  if (!isSwitching) byId("preset").value = draft.preset ?? preset ?? "";
 }
 
 function showMachine() {
   const [card] = machine?.cards ?? [];
   byId("card").options[0].textContent = machine ? `This machine (${card?.name ?? "no GPU"})` : "This machine";
-  byId("machine").hidden = !machine || Boolean(card) || !target.isHere;
-  byId("machine").textContent = machine?.trouble ?? "No GPU was found, so a run here would use the CPU. Choose a card above to see how it would go on one.";
+  byId("machine").hidden = !machine || (Boolean(card) && target.isHere);
+  const here = card ? `Start trains here, on the ${card.name}.` : "No GPU was found, so Start trains on the CPU.";
+  byId("machine").textContent = machine?.trouble ?? (target.isHere ? `${here} Choose a card above to plan for one.` : here);
 }
 
 /** The button that undoes it stays until the next one. */
-async function replace(recipe, what) {
-  await draft.settled();
+function replace(recipe, what) {
   const before = draft.snapshot;
   Object.assign(byId("undo"), { hidden: !before.text, textContent: `Undo ${what}` });
   byId("undo").onclick = () => replace(before, "that");
   byId("report").hidden = true;
-  await draft.replace(recipe);
+  return draft.replace(recipe);
 }
 
 function shipped(name) {
   return { text: setup.presets[name].text, preset: name };
 }
 
-async function switchPreset(name) {
-  await draft.settled();
-  const text = draft.text;
-  const answer = await request("POST", "/api/new/preset", { text, old: draft.preset, new: name });
-  if (byId("preset").value !== name && text === draft.text) return;
-  if (text !== draft.text || !draft.isSettled) return switchPreset(name);
-  await replace({ text: answer.text, preset: draft.preset && name, file: draft.file }, "the change of model");
+/** The arrow keys pass through many choices. Only the last one counts. */
+async function switchPreset() {
+  if (isSwitching) return;
+  isSwitching = true;
+  try {
+    let name, text, answer;
+    do {
+      await draft.settled();
+      [name, text] = [byId("preset").value, draft.text];
+      answer = await request("POST", "/api/new/preset", { text, old: draft.preset, new: name });
+    } while (name !== byId("preset").value || text !== draft.text || !draft.isSettled);
+    replace({ text: answer.text, preset: draft.preset && name, file: draft.file }, "the change of model");
+  } catch (problem) {
+    showProblem(problem);
+    byId("preset").value = draft.preset ?? "";
+  } finally {
+    isSwitching = false;
+  }
 }
 
 async function start() {
@@ -126,15 +142,11 @@ draft.addEventListener("read", ({ detail }) => {
   if (detail.isReplaced) found = { problems: [], remarks: [] };
   tell();
   lookIntoFolders();
-  // After the plan has heard of it too, so that the last model's licence is not taken for this one's.
-  queueMicrotask(showModel);
+  showModel();
 });
 plan.addEventListener("answered", () => plan.answer.plan && showModel());
 target.addEventListener("change", showMachine);
-byId("preset").onchange = ({ target }) => switchPreset(target.value).catch(problem => {
-  showProblem(problem);
-  showModel();
-});
+byId("preset").onchange = switchPreset;
 byId("afresh").onclick = () => replace(shipped(setup.default_preset), "starting over");
 byId("start").onclick = ({ target }) => act(target, start);
 addEventListener("focus", () => {
