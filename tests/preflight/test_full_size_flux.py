@@ -2,6 +2,7 @@ import pytest
 from full_size import assert_docs_row_is_true, from_the_field, shipped
 from harness import ROOT
 
+from trainer.preflight.advice import suggest
 from trainer.preflight.reasons import trade
 
 
@@ -47,6 +48,16 @@ def test_the_command_lines_that_failed_on_80_gb_fit_any_card(tmp_path, index, vr
 
 
 @pytest.mark.slow
-def test_flux_in_full_fits_80_gb_and_names_the_trade():
-    plan = shipped("flux_lora", "method=full").plan(vram=80, ram=64)
-    assert plan.fits and "accuracy (master_weights=bf16)" in trade(plan)
+@pytest.mark.parametrize("vram", [12, 24])
+@pytest.mark.parametrize(("optimizer", "ram"), [("adafactor", 32), ("adamw8bit", 64)])
+def test_flux_in_full_fits_a_small_card_and_names_the_trade(optimizer, ram, vram):
+    plan = shipped("flux_full", f"optimizer.name={optimizer}").plan(vram=vram, ram=ram)
+    assert (plan.fits, plan.settings.quantize, "sample" in plan.phases) == (True, "none", True)
+    assert plan.settings.streamed_blocks and "accuracy (master_weights=bf16)" in trade(plan)
+
+
+@pytest.mark.slow
+def test_a_refused_full_fine_tune_is_told_a_combination_that_keeps_it_one():
+    combination, lora, room = suggest(shipped("flux_lora", "method=full").plan(vram=24, ram=32))
+    assert len(combination.split()) > 1 and lora == "method=lora" and "RAM" in room
+    assert shipped("flux_lora", "method=full", *combination.split()).plan(vram=24, ram=32).fits

@@ -17,6 +17,12 @@ def test_an_sdxl_lora_at_batch_4_fits_12_gb_with_nothing_lossy():
     assert (plan.fits, plan.lossy) == (True, [])
 
 
+@pytest.mark.slow
+def test_sdxl_in_full_fits_8_gb():
+    plan = shipped("sdxl_full").plan(vram=8, ram=32)
+    assert plan.fits and plan.settings.streamed_blocks and "sample" in plan.phases
+
+
 @pytest.mark.parametrize(
     ("model", "more"),
     [("stabilityai/stable-diffusion-2", ""), ("CompVis/stable-diffusion-v1-4", "--train_text_encoder")],

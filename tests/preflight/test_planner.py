@@ -13,7 +13,7 @@ from trainer.devices.cpu.device import Cpu
 from trainer.errors import BadInput
 from trainer.preflight.advice import suggest
 from trainer.preflight.measure import measure
-from trainer.preflight.planning.planner import make_plan
+from trainer.preflight.planning.planner import can_fit, make_plan
 from trainer.preflight.planning.target import described_target
 from trainer.recipe.reader import read_recipe
 from trainer.recipe.writer import recipe_text
@@ -82,6 +82,22 @@ def test_each_suggested_change_fits(tmp_path):
     (tmp_path / "recipe.yaml").write_text(recipe_text(work.recipe, complete=False))
     for change in changes:
         assert make_plan(replace(work, recipe=read_recipe(tmp_path / "recipe.yaml", change.split())), tight).fits
+
+
+@pytest.mark.parametrize("card", ["cpu", "RTX 3060"])
+@pytest.mark.slow
+def test_the_quick_answer_is_the_plans(card):
+    work = JOBS["flux"]()
+    least = peak(make_plan(work, target(1, card)))
+    targets = [target(share * least, card) for share in (0.9, 0.999, 1, 1.1)]
+    assert [can_fit(work, each) for each in targets] == [make_plan(work, each).fits for each in targets]
+    assert not can_fit(work, targets[0]) and can_fit(work, targets[-1])
+
+
+def test_the_room_that_a_refused_full_fine_tune_asks_for_is_enough():
+    refused = plans_by_budget("sd-full")[0]
+    assert "not traced in full" in refused.phases["train"].allowances
+    assert make_plan(refused.work, replace(refused.target, budget=peak(refused))).fits
 
 
 @pytest.mark.parametrize(("family", "precision"), [("flux1-dev", "fp32"), ("sd15", "fp16")])

@@ -1,8 +1,9 @@
-"""When nothing fits: the smallest changes to the recipe that would, each confirmed by a trace."""
+"""When nothing fits: the smallest changes to the recipe that would."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from trainer.data.buckets import square_bucket
@@ -13,7 +14,7 @@ from trainer.events import say
 from trainer.preflight.planning.calibration import records_folder, without_records
 from trainer.preflight.planning.options import pinned
 from trainer.preflight.planning.plan import Plan
-from trainer.preflight.planning.planner import make_plan
+from trainer.preflight.planning.planner import can_fit
 from trainer.preflight.workload import Workload
 
 Change = dict[str, Any]
@@ -29,21 +30,20 @@ def refusal(plan: Plan, suggestions: list[str] | None = None) -> DoesNotFit:
 
 
 def suggest(plan: Plan) -> list[str]:
-    """Single changes, mildest first. If none is enough, as few together as are."""
-    say("Looking for changes that would fit. Each is planned in turn, which can take a few minutes.")
-    work, changes = plan.work, list(_changes(plan.work))
+    """Single changes, mildest first. If none is enough, as few together as are.
+
+    A full fine-tune is told how to stay one, and only then that a LoRA would fit.
+    """
+    say("Looking for changes that would fit.")
+    changes, fits = list(_changes(plan.work)), partial(_fits, plan)
     found: list[Change] = []
-    for change in changes:
-        is_new = not any(change.keys() == other.keys() for other in found)
-        if len(found) < _MOST_SUGGESTIONS and is_new and _fits(work, change, plan):
-            found.append(change)
-    if not found:
-        together = {key: value for change in changes for key, value in change.items()}
-        if _fits(work, together, plan):
-            for key in reversed(list(together)):
-                fewer = {other: value for other, value in together.items() if other != key}
-                together = fewer if fewer and _fits(work, fewer, plan) else together
-            found.append(together)
+    if plan.work.recipe.method == "full":
+        found = _mildest([change for change in changes if "data.resolution" not in change], fits)
+        found = found or _mildest(changes, fits)
+        changes = [{"method": "lora"}]
+        if not found:
+            changes += _changes(replace(plan.work, recipe=plan.work.recipe.but(method="lora")))
+    found += _mildest(changes, fits)
     lines = [" ".join(f"{key}={_typed(value)}" for key, value in change.items()) for change in found]
     device = max(need.device_bytes for need in plan.phases.values())
     host = max(need.host_bytes for need in plan.phases.values())
@@ -55,12 +55,32 @@ def suggest(plan: Plan) -> list[str]:
     return [*_forgetting_records(plan), *lines, " and ".join(room)]
 
 
+def _mildest(changes: list[Change], fits: Callable[[Change], bool]) -> list[Change]:
+    found: list[Change] = []
+    for change in changes:
+        is_new = not any(change.keys() == other.keys() for other in found)
+        if len(found) < _MOST_SUGGESTIONS and is_new and fits(change):
+            found.append(change)
+    if found:
+        return found
+    enough = next((changes[:n] for n in range(2, len(changes) + 1) if fits(_merged(changes[:n]))), [])
+    for change in reversed(enough[:-1]):
+        fewer = [other for other in enough if other is not change]
+        if fits(_merged(fewer)):
+            enough = fewer
+    return [_merged(enough)] if enough else []
+
+
+def _merged(changes: list[Change]) -> Change:
+    return {key: value for change in changes for key, value in change.items()}
+
+
 def _forgetting_records(plan: Plan) -> list[str]:
     """A run beside another program can leave a figure that is too high."""
     card = plan.target.card
     if not card.calibration.observations or (unrecorded := without_records(card)) == card:
         return []
-    if not make_plan(plan.work, replace(plan.target, card=unrecorded), confirm_misfit=False).fits:
+    if not can_fit(plan.work, replace(plan.target, card=unrecorded)):
         return []
     return [f"Deleting {records_folder(card)}, if the earlier runs that it records took more memory than this will"]
 
@@ -72,18 +92,21 @@ def _changes(work: Workload) -> Iterator[Change]:
         yield from ({key: "auto"} for key in pins)
     if len(pins) > 1:
         yield pins
-    if recipe.optimizer.name != "adamw8bit":
-        rates = {"optimizer.lr": None, "optimizer.text_encoder_lr": None} if recipe.optimizer.name == "prodigy" else {}
+    rates = {"optimizer.lr": None, "optimizer.text_encoder_lr": None} if recipe.optimizer.name == "prodigy" else {}
+    if recipe.optimizer.name in ("adamw", "prodigy"):
         yield {"optimizer.name": "adamw8bit", **rates}
-    if recipe.method == "full":
-        if work.processes > 1 and recipe.optimizer.name == "adamw8bit":
-            yield {"optimizer.name": "adamw"}
-        stepping: Change = {"optimizer.max_grad_norm": 0} if recipe.optimizer.max_grad_norm else {}
-        stepping |= {"data.buckets": False} if work.accumulates(work.rows) else {}
-        if stepping:
-            yield stepping
-        if recipe.train.batch_size > 1:
-            yield {**stepping, "train.batch_size": 1}
+    if recipe.method == "full" and work.processes > 1 and recipe.optimizer.name != "adamw":
+        yield {"optimizer.name": "adamw", **rates}
+    if recipe.method == "full" and work.processes == 1:
+        unclipped = {"optimizer.max_grad_norm": 0} if recipe.optimizer.max_grad_norm else {}
+        if unclipped:
+            yield unclipped
+        if recipe.optimizer.name != "adafactor":
+            yield {"optimizer.name": "adafactor", **rates, **unclipped}
+        if work.mixes_buckets and work.rows > 1:
+            yield {"data.buckets": False}
+    if recipe.method == "full" and recipe.train.batch_size > 1:
+        yield {"train.batch_size": 1}
     for key, value, milder in (
         ("data.random_crop", recipe.data.random_crop, False),
         ("train.ema", recipe.train.ema, None),
@@ -92,9 +115,7 @@ def _changes(work: Workload) -> Iterator[Change]:
     ):
         if value:
             yield {key: milder}
-    if recipe.method == "full":
-        yield {"method": "lora"}
-    elif recipe.lora.rank > 16 and not work.start:
+    if recipe.method == "lora" and recipe.lora.rank > 16 and not work.start:
         yield {"lora.rank": 16}
     side = training_side(recipe.data, family)
     for smaller in (side * 3 // 4, side // 2, side // 4):
@@ -102,8 +123,8 @@ def _changes(work: Workload) -> Iterator[Change]:
             yield {"data.resolution": smaller - smaller % family.pixel_multiple}
 
 
-def _fits(work: Workload, change: Change, plan: Plan) -> bool:
-    recipe = work.recipe
+def _fits(plan: Plan, change: Change) -> bool:
+    work, recipe = plan.work, plan.work.recipe
     for key, value in change.items():
         section, _, name = key.rpartition(".")
         recipe = recipe.but(**{section: getattr(recipe, section).but(**{name: value})} if section else {name: value})
@@ -113,7 +134,7 @@ def _fits(work: Workload, change: Change, plan: Plan) -> bool:
             changed, bucket=square_bucket(training_side(recipe.data, work.family), work.family.pixel_multiple)
         )
     try:
-        return make_plan(changed, plan.target, confirm_misfit=False).fits
+        return can_fit(changed, plan.target)
     except BadInput:
         return False
 

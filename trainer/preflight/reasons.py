@@ -118,6 +118,9 @@ def _reasons(plan: Plan) -> dict[str, str | None]:
         reasons["stream_from"] = (
             "pinned RAM is the fastest source" if settings.stream_from == "ram" else "RAM is short; slower, and exact"
         )
+    if settings.streamed_blocks and work.recipe.method == "full":
+        reasons["streamed_blocks"] = "copied to the card with their optimizer state, updated there, and copied back"
+        reasons["stream_from"] = "trained blocks live in RAM"
     if settings.quantize != "none":
         reasons["quantize"] = "LOSSY: no exact plan fits this card and host"
     if settings.matmul != "exact":

@@ -19,11 +19,23 @@ from trainer.preflight.trace.usage import Cost, Usage
 from trainer.preflight.workload import Workload
 
 _CONFIRMATIONS = 4
+_ERROR_OF_AN_ESTIMATE = 0.02
 
 
-def make_plan(work: Workload, target: Target, confirm_misfit: bool = True) -> Plan:
-    """If nothing fits, the plan that comes nearest. Without `confirm_misfit`, that one's figures are estimates."""
-    return _Planner(work, target).plan(confirm_misfit)
+def make_plan(work: Workload, target: Target) -> Plan:
+    """If nothing fits, the plan that comes nearest."""
+    return _Planner(work, target).plan()
+
+
+def can_fit(work: Workload, target: Target) -> bool:
+    """Whether `make_plan` would find a fit. Only a close call takes as long."""
+    planner = _Planner(work, target)
+    room = 1 - _ERROR_OF_AN_ESTIMATE
+    with_margin = replace(target, budget=int(room * target.budget), ram=int(room * target.ram))
+    # On a CPU the copy that a save makes counts against the budget too, and only a trace shows that.
+    if not target.card.backend.shares_host_memory and planner.seems_to_fit(with_margin):
+        return True
+    return planner.seems_to_fit(target) and planner.plan().fits
 
 
 def untraced_plan(work: Workload, target: Target) -> Plan:
@@ -50,16 +62,16 @@ class _Planner:
         self._search = Search(self._traces, self._options, target)
         self._drop_caches_that_overfill_the_disk()
 
-    def plan(self, confirm_misfit: bool) -> Plan:
+    def plan(self) -> Plan:
         nearest: list[Candidate] = []
-        tiers = self._options.combinations(self._options.first, "master_weights", "quantize")
+        tiers = self._tiers()
         for numerics in tiers:
             variants, target = self._variants(numerics), self._target
             if numerics != tiers[-1] and min(map(self._search.floor, variants)) > target.budget:
                 continue
             for _ in range(_CONFIRMATIONS):
                 candidate = self._best(variants, target)
-                if candidate.excess(self._target) > self._target.budget // 20:
+                if self._is_far_off(candidate):
                     break
                 plan = self._confirmed(candidate)
                 if plan.fits:
@@ -74,10 +86,39 @@ class _Planner:
                 )
             nearest.append(candidate)
         candidate = min(nearest, key=lambda each: each.excess(self._target))
-        if confirm_misfit:
-            return self._confirmed(candidate)
-        estimated = Need(Usage(max(candidate.device_bytes, self._target.budget + 1)), {}, candidate.host_bytes)
-        return Plan(self._work, self._target, candidate.settings, {"train": estimated})
+        # Tracing every weight's update takes long, and would not make a refusal any more certain.
+        if self._work.recipe.method == "full" and self._is_far_off(candidate):
+            return self._estimated(candidate)
+        return self._confirmed(candidate)
+
+    def seems_to_fit(self, target: Target) -> bool:
+        """By the estimates, without a trace at full depth."""
+        for numerics in self._tiers():
+            candidate = self._search.any_that_fits(self._variants(numerics), target)
+            if candidate and all(need.fits(target) for need in self._before_training(candidate.settings).values()):
+                return True
+        return False
+
+    def _tiers(self) -> list[Settings]:
+        """From exact to most lossy."""
+        return self._options.combinations(self._options.first, "master_weights", "quantize")
+
+    def _is_far_off(self, candidate: Candidate) -> bool:
+        return candidate.excess(self._target) > self._target.budget // 20
+
+    def _estimated(self, candidate: Candidate) -> Plan:
+        """With a margin on whatever is short, so that the room that it asks for is enough."""
+        settings, phases = candidate.settings, self._before_training(candidate.settings)
+        for name, need in candidate.phases.items():
+            if name == "sample" and not self._work.sample_count:
+                continue
+            allowances, host_bytes = dict(need.allowances), need.host_bytes
+            if need.device_bytes > self._target.budget:
+                allowances["not traced in full"] = int(_ERROR_OF_AN_ESTIMATE * need.device_bytes)
+            if host_bytes > self._target.ram:
+                host_bytes += int(_ERROR_OF_AN_ESTIMATE * host_bytes)
+            phases[name] = Need(need.usage, allowances, host_bytes)
+        return self._plan_of(settings, phases, candidate.seconds)
 
     def _best(self, variants: list[Settings], target: Target) -> Candidate:
         """Weights that are stored in int8 anyway may as well be multiplied in it, which is about as accurate."""
@@ -167,44 +208,54 @@ class _Planner:
                 return replayed
         return replace(plan, settings=settings)
 
-    def _traced(self, settings: Settings, step_seconds: float) -> Plan:
-        work, traces, card = self._work, self._traces, self._target.card
-        if not settings.streamed_blocks:
-            settings = settings.but(stream_from=self._options.values["stream_from"][0])
-        usages = traces.training(settings)
-        repeats = {"load": 1.0, "sample": work.sample_count / settings.sample_batch * work.samples.steps}
-        repeats["sample"] *= work.recipe.train.steps // work.recipe.samples.every + 1
+    def _before_training(self, settings: Settings) -> dict[str, Need]:
+        work, traces, usages = self._work, self._traces, {}
         if work.missing_priors:
             decoding = traces.decode(settings, work.class_images, for_training=True)
             usages["class_images"] = (
                 self._class_denoising(settings).then(_idle(decoding)).then(_idle(self._class_text(settings)))
             )
-            repeats["class_images"] = (
-                work.missing_priors / settings.sample_batch * work.class_images.steps / work.processes
-            )
         if settings.cache_text and work.frozen_encoders:
             usages["encode_text"] = traces.encode_text(settings, work.frozen_encoders)
-            repeats["encode_text"] = work.captions / settings.text_batch / work.processes
         if work.encodes_images(settings):
             usages["encode_images"] = traces.encode_images(settings)
-            repeats["encode_images"] = work.pictures / settings.encode_batch / work.processes
-        phases = {name: self._search.need(usages[name], settings) for name in PHASES if name in usages}
+        return {name: self._search.need(usage, settings) for name, usage in usages.items()}
+
+    def _traced(self, settings: Settings, step_seconds: float) -> Plan:
+        if not settings.streamed_blocks:
+            settings = settings.but(stream_from=self._options.values["stream_from"][0])
+        usages, phases = self._traces.training(settings), self._before_training(settings)
+        phases |= {name: self._search.need(usages[name], settings) for name in PHASES if name in usages}
         phases["train"] = self._search.training_need(usages["train"], settings)
         if settings.cuda_graphs:  # the graphs' pool keeps a pass's activations for good
             pool = usages["train"].tensor_bytes + usages["train"].convolution_bytes - usages["load"].tensor_bytes
             pool += phases["train"].allowances.get(tuned_path.COMPILED_BLOCKS, 0)
             for name in phases.keys() & {"train", "sample", "save"}:
                 phases[name].allowances[tuned_path.GRAPH_POOL] = pool
-            step_seconds *= tuned_path.replayed_share_of_time(usages["train"].cost, card, settings.precision)
-        around = sum(
-            seconds(usage.cost, card, settings.precision) * repeats.get(name, 0) for name, usage in usages.items()
+            cost = usages["train"].cost
+            step_seconds *= tuned_path.replayed_share_of_time(cost, self._target.card, settings.precision)
+        return self._plan_of(settings, phases, step_seconds)
+
+    def _plan_of(self, settings: Settings, phases: dict[str, Need], step_seconds: float) -> Plan:
+        work, steps = self._work, self._work.recipe.train.steps
+        rounds_of_samples = steps // work.recipe.samples.every + 1
+        repeats = {
+            "class_images": work.missing_priors / settings.sample_batch * work.class_images.steps / work.processes,
+            "encode_text": work.captions / settings.text_batch / work.processes,
+            "encode_images": work.pictures / settings.encode_batch / work.processes,
+            "load": 1,
+            "sample": rounds_of_samples * work.sample_count / settings.sample_batch * work.samples.steps,
+        }
+        total = step_seconds * steps + sum(
+            seconds(need.usage.cost, self._target.card, settings.precision) * repeats.get(name, 0)
+            for name, need in phases.items()
         )
-        block_sizes, notes = traces.block_sizes(settings), list(self._options.notes)
+        notes = list(self._options.notes)
         if pinned(work).get("precompute_modulation") and not settings.precompute_modulation:
             notes.append("memory.precompute_modulation is off: it needs modulation layers that training cannot change.")
-        total = around + step_seconds * work.recipe.train.steps
+        blocks = len(self._traces.block_sizes(settings).blocks)
         disk = disk_needs(work, settings, self._search.estimator(settings))
-        return Plan(work, self._target, settings, phases, len(block_sizes.blocks), step_seconds, total, disk, notes)
+        return Plan(work, self._target, settings, phases, blocks, step_seconds, total, disk, notes)
 
     def _drop_caches_that_overfill_the_disk(self) -> None:
         free, options = self._target.free_disk, self._options

@@ -28,9 +28,17 @@ _STEP_IN_BACKWARD_OVERHEAD = 1.02
 class Candidate:
     settings: Settings
     seconds: float
-    device_bytes: int
-    host_bytes: int
+    phases: dict[str, Need]
+    """Estimates of `train` and `sample`."""
     loaded_bytes: int
+
+    @property
+    def device_bytes(self) -> int:
+        return max(need.device_bytes for need in self.phases.values())
+
+    @property
+    def host_bytes(self) -> int:
+        return max(need.host_bytes for need in self.phases.values())
 
     def excess(self, target: Target) -> int:
         return max(0, self.device_bytes - target.budget) + max(0, self.host_bytes - target.ram)
@@ -57,13 +65,19 @@ class Search:
         # What cannot even be loaded needs no probes, unless it is the nearest miss.
         floors = {variant: self.floor(variant) for variant in variants}
         for variant in [each for each in variants if floors[each] <= max(target.budget, min(floors.values()))]:
-            for candidate in self._candidates(variant, target):
+            for candidate in self._candidates(variant, target, only_leanest=floors[variant] > target.budget):
                 if best is None or (candidate.excess(target), candidate.seconds) < (best.excess(target), best.seconds):
                     best = candidate
                 if not best.excess(target) and self._gives_up_nothing(best.settings):
                     return best
         assert best
         return best
+
+    def any_that_fits(self, variants: list[Settings], target: Target) -> Candidate | None:
+        """Not the fastest. It takes far fewer probes than `best`."""
+        possible = (variant for variant in reversed(variants) if self.floor(variant) <= target.budget)
+        candidates = (each for variant in possible for each in self._candidates(variant, target, only_leanest=True))
+        return next((each for each in candidates if not each.excess(target)), None)
 
     def floor(self, variant: Settings) -> int:
         """What the card must hold whatever else is chosen: the trained weights, state and gradients that RAM cannot."""
@@ -102,11 +116,14 @@ class Search:
         is_first = all(getattr(settings, key) == self._options.values[key][0] for key in keys)
         return is_first and not settings.checkpointing and not settings.streamed_blocks
 
-    def _candidates(self, variant: Settings, target: Target) -> Iterator[Candidate]:
+    def _candidates(self, variant: Settings, target: Target, only_leanest: bool) -> Iterator[Candidate]:
         estimator, options = self.estimator(variant), self._options
         block_sizes = estimator.probes.block_sizes
         everything = range(len(block_sizes.blocks) + 1)
         counts = options.values["checkpointing"] if "checkpointing" in self._pins else everything
+        if only_leanest:
+            counts = counts[-1:]
+            options = Options(options.values | {"keep_attention": options.values["keep_attention"][:1]})
         streamed_counts = self._streamed_counts(variant)
         leanest = variant.but(
             sample_batch=options.values["sample_batch"][-1], tile_samples=options.values["tile_samples"][-1]
@@ -150,20 +167,21 @@ class Search:
         sampling: Usage,
         target: Target,
     ) -> Candidate:
-        def needs(count: int) -> tuple[int, int]:
+        def needs(count: int) -> dict[str, Need]:
             loaded, streamed = estimator.loaded(count, settings.precompute_modulation)
             host = step.host_bytes + estimator.saving_bytes + (streamed.on_host if settings.stream_from == "ram" else 0)
             peak, activations = estimator.peak(step, count)
             training = Usage(loaded + peak, {"activations": activations}, step.convolution_bytes, host)
             sampled = Usage(loaded + sampling.tensor_bytes, {}, sampling.convolution_bytes, host)
-            both = self.training_need(training, settings), self.need(sampled, settings)
-            return max(need.device_bytes for need in both), max(need.host_bytes for need in both)
+            return {"train": self.training_need(training, settings), "sample": self.need(sampled, settings)}
+
+        # On a CPU the device's tensors are in RAM too, so reading blocks from disk relieves both.
+        relieves_host = target.card.backend.shares_host_memory and settings.stream_from == "disk"
 
         def suffices(count: int) -> bool:
-            device, host = needs(count)
-            # On a CPU the device's tensors are in RAM too, so reading blocks from disk relieves both.
-            relieves_host = target.card.backend.shares_host_memory and settings.stream_from == "disk"
-            return device <= target.budget and (host <= target.ram or not relieves_host)
+            if relieves_host:
+                return all(need.fits(target) for need in needs(count).values())
+            return all(need.device_bytes <= target.budget for need in needs(count).values())
 
         low, high = 0, 0 if suffices(counts[0]) else len(counts) - 1
         while low < high:
@@ -172,7 +190,7 @@ class Search:
         count = counts[low]
         settings = replace(settings, streamed_blocks=count)
         loaded, streamed = estimator.loaded(count, settings.precompute_modulation)
-        return Candidate(settings, self._seconds(settings, estimator, step, streamed), *needs(count), loaded)
+        return Candidate(settings, self._seconds(settings, estimator, step, streamed), needs(count), loaded)
 
     def _seconds(self, settings: Settings, estimator: Estimator, step: StepEstimate, streamed: StreamedBytes) -> float:
         work, passes = self._work, self._work.passes(settings.micro_batch)
