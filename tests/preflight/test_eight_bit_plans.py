@@ -1,0 +1,96 @@
+"""Planning `memory.matmul`."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from plans import target, workload
+
+from trainer.devices.cards import CARDS, named_card, with_common_types
+from trainer.errors import BadInput
+from trainer.preflight.planning.options import options_for
+from trainer.preflight.planning.planner import make_plan
+from trainer.preflight.planning.timing import seconds
+from trainer.preflight.reasons import eight_bit_offer
+from trainer.preflight.trace.usage import Cost
+
+
+@pytest.mark.parametrize(
+    ("card", "sections", "cause"),
+    [
+        ("3060", {"memory": {"matmul": "fp8"}}, "RTX 3060 has no fp8"),
+        ("3060", {"memory": {"matmul": "fp8", "quantize": "fp8"}}, "RTX 3060 has no fp8"),
+        ("1080", {"memory": {"matmul": "fp8"}}, "GTX 1080 has no fp8"),
+        ("1660", {"memory": {"matmul": "int8"}}, "GTX 1660 has no int8"),
+        ("4090", {"memory": {"matmul": "int8"}, "method": "full"}, "`method: full` has none"),
+        ("4090", {"memory": {"matmul": "int8", "quantize": "nf4"}}, "memory.quantize is nf4"),
+        ("4090", {"memory": {"matmul": "int8", "quantize": "none"}}, "memory.quantize is none"),
+        ("4090", {"memory": {"matmul": "fp8", "quantize": "int8"}}, "memory.quantize is int8"),
+        ("4090", {"memory": {"quantize": "fp8"}}, "only for memory.matmul=fp8"),
+        ("4090", {"memory": {"matmul": "int8", "stream_from": "disk"}}, "files on disk"),
+        ("4090", {"memory": {"matmul": "int8", "shard": True}, "processes": 2}, "sharded run"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_a_remedy_that_does(card, sections, cause):
+    work = workload("flux1-dev", **sections)
+    with pytest.raises(BadInput, match=cause) as refusal:
+        options_for(work, target(card=card))
+    changes = dict(re.findall(r"memory\.(\w+)(?:=| at )(\w+)", refusal.value.remedy))
+    assert changes
+    options_for(work.with_memory(**changes), target(card=card))
+
+
+def test_8_bit_products_are_timed_at_the_cards_rate_for_their_type():
+    card = named_card("4090")
+    exact, int8, fp8 = (
+        seconds(Cost(1e14, **part), card, "bf16") for part in ({}, {"int8_flops": 1e14}, {"fp8_flops": 1e14})
+    )
+    assert (exact / int8, exact / fp8) == pytest.approx((4, 2), rel=0.01)
+
+
+def test_the_tables_8_bit_rates_follow_each_architectures_ratios():
+    for card in CARDS:
+        assert round(card.int8_tops / card.half_tflops, 1) in (0, 1, 2, 4), card.name
+        assert round(card.fp8_tflops / card.half_tflops, 1) in (0, 2), card.name
+    mixed = with_common_types(named_card("4090"), [named_card("4090"), named_card("3090")])
+    assert mixed.int8_tops and not mixed.fp8_tflops
+
+
+def mid_size(**memory):
+    return workload("flux1-dev", "mid", data={"resolution": 1024}, samples={"prompts": []}, memory=memory)
+
+
+def with_slow_products(budget=1 << 36):
+    """A card on which a mid-size model is bound by its products, as a full-size one is on a real card."""
+    slow = replace(named_card("3060"), half_tflops=0.1, int8_tops=0.4, memory_gbps=20)
+    return replace(target(budget), card=slow)
+
+
+@pytest.mark.slow
+def test_an_exact_plan_says_what_planning_it_in_8_bits_finds():
+    exact, rounding = (make_plan(mid_size(matmul=kind), with_slow_products()) for kind in ("auto", "int8"))
+    assert not exact.lossy and rounding.lossy == ["quantize", "matmul"]
+    assert rounding.step_seconds < 0.95 * exact.step_seconds
+    saved = exact.step_seconds - rounding.step_seconds
+    assert exact.step_seconds - exact.int8_step_seconds == pytest.approx(saved, rel=0.1)
+    assert f"roughly {1 - exact.int8_step_seconds / exact.step_seconds:.0%} of a step" in eight_bit_offer(exact)
+    assert eight_bit_offer(rounding) is None
+    assert "little or no time" in eight_bit_offer(make_plan(mid_size(), target(card="H100")))
+    saved_plan = rounding.work.with_memory(**rounding.memory.model_dump())
+    assert make_plan(saved_plan, with_slow_products()).settings == rounding.settings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("int8_tops", "matmul"), [(0.4, "int8"), (0.05, "exact"), (0, "exact")])
+def test_a_plan_that_must_store_int8_takes_whichever_is_faster(int8_tops, matmul):
+    pins = {"streamed_blocks": 0, "checkpointing": "all", "keep_attention": False, "offload_activations": False}
+    work = workload("flux1-dev", "mid", data={"resolution": 64}, samples={"prompts": []}, memory=pins)
+    work = work.with_memory(compile=False, cuda_graphs=False, precompute_modulation=True)
+    card = replace(with_slow_products().card, half_tflops=0.01, int8_tops=int8_tops / 10)
+    exact, stored = (
+        make_plan(work.with_memory(quantize=form), replace(target(), card=card)) for form in ("none", "int8")
+    )
+    assert stored.settings.matmul == "exact"  # a recipe that asks for stored int8 gets that
+    needs = [plan.phases["train"].device_bytes for plan in (exact, stored)]
+    plan = make_plan(work, replace(target(0.8 * needs[0] + 0.2 * needs[1]), card=card))
+    assert (plan.fits, plan.settings.quantize, plan.settings.matmul) == (True, "int8", matmul)
