@@ -9,7 +9,7 @@ import time
 from contextlib import contextmanager
 
 import psutil
-from harness import FITBOOTH, ROOT
+from harness import FITBOOTH, ROOT, photos
 from PIL import Image
 
 from trainer.files import write_text
@@ -59,6 +59,14 @@ def serving(home, port=0, environment=None, program=FITBOOTH):
             yield address[0], psutil.Process(process.pid)
         finally:
             process.terminate()
+
+
+def started_on_page(client, home, name, **sections):
+    """As the New run screen's button does it. Returns the recipe's text."""
+    data = {"sources": [{"images": photos(home / "photos", 1).name}]}
+    text = json.dumps({"model": "owner/model", "output_dir": name, "data": data, **sections})
+    assert client.post("/api/new/start", json={"text": text}).json()["address"]
+    return text
 
 
 def stored_run(home, name, prompt="a sks dog", model="owner/model"):

@@ -8,9 +8,10 @@ import shutil
 from unittest import mock
 
 import pytest
-from harness import ROOT
-from ui_helpers import AWKWARD, stored_run
+from harness import ROOT, photos
+from ui_helpers import AWKWARD, started_on_page, stored_run
 
+from trainer.demo.folder import MARKER
 from trainer.recipe.reader import read_recipe
 from trainer.store.folder import RunFolder
 from trainer.store.record import Sample, SavedLora
@@ -43,6 +44,11 @@ def end(job, status, **outcome):
     its = JobFiles(jobs_folder() / job.id)
     its.write(files.STARTED, time=0, card="0")
     its.write(files.OUTCOME, status=status, **outcome)
+
+
+def touch_after(job, run):
+    """As the job's command does when it has begun to train."""
+    os.utime(run.path / ".fitbooth-run.json", (job.submitted + 1e-4,) * 2)
 
 
 def test_a_run_of_the_released_version_shows_its_samples_and_gives_every_lora(client, home):
@@ -92,20 +98,58 @@ def test_a_failure_shows_its_cause_and_remedy_until_the_run_is_launched_again(cl
     assert state(client) == "stopped"
 
 
-def test_resuming_plans_again_but_keeps_the_memory_keys_that_the_user_set(client, site, run, home):
+@pytest.mark.parametrize("status", [0, -9])
+def test_resuming_plans_again_but_keeps_the_memory_keys_that_the_user_set(client, site, home, status):
     def memory_of_resumed():
-        job = site.jobs.get(client.post("/api/run/resume?path=runs/dog").json()["job"])
+        job = site.jobs.get(client.post("/api/run/resume?path=dog").json()["job"])
         end(job, 0)
+        touch_after(job, run)
         assert (job.folder, job.arguments[0]) == (home, "train")
         return read_recipe(job.arguments[1], job.arguments[2:]).memory.model_dump(exclude_defaults=True)
 
+    started_on_page(client, home, "dog", memory={"vram": 8, "compile": False})
+    run, (first,) = stored_run(home, "dog"), site.jobs.all()
+    end(first, status)
+    touch_after(first, run)
+    cancelled = client.post("/api/run/amend?path=dog", json={"changes": ["memory.vram=2"]}).json()["job"]
+    client.post(f"/api/jobs/{cancelled}/stop")
     assert read_recipe(run.path / "recipe.yaml").memory.micro_batch == 2
-    assert memory_of_resumed() == {}
-    (home / "own.yaml").write_text(
-        "{model: m, output_dir: runs/dog, data: {sources: [{images: p}]}, memory: {vram: 8, compile: false}}"
-    )
-    end(site.jobs.submit("Dog", ["train", "own.yaml"], subject=run.path), 0)
     assert memory_of_resumed() == memory_of_resumed() == {"vram": 8, "compile": False}
+
+
+def test_a_terminals_run_is_planned_anew_when_the_page_resumes_it(client, site, run):
+    client.post("/api/run/resume?path=runs/dog")
+    (job,) = site.jobs.all()
+    assert read_recipe(job.arguments[1], job.arguments[2:]).memory.model_dump(exclude_defaults=True) == {}
+    assert client.post("/api/run/copy?path=runs/dog").status_code == 404
+
+
+def test_a_run_that_failed_before_its_first_step_can_start_again(client, site, home):
+    started_on_page(client, home, "cat")
+    end(site.jobs.all()[0], 2, cause="The model is gated.", remedy="Sign in.")
+    assert client.post("/api/run/resume?path=cat").status_code == 200
+    first, second = site.jobs.all()
+    assert (second.arguments, second.state) == (first.arguments, "queued")
+
+
+def test_a_runs_recipe_is_copied_for_editing_once_and_over_no_other_file(client, site, home):
+    text = started_on_page(client, home, "cat")
+    (home / "cat.yaml").write_text("mine")
+    for _ in range(2):
+        assert client.post("/api/run/copy?path=cat").json() == {"page": "/new?recipe=cat-2.yaml"}
+    assert {path.name: path.read_text() for path in home.glob("*.yaml")} == {"cat.yaml": "mine", "cat-2.yaml": text}
+
+
+def test_only_a_failure_that_changed_nothing_can_be_dismissed(client, site, run):
+    client.post("/api/run/amend?path=runs/dog", json={"changes": ["train.steps=3"]})
+    (job,) = site.jobs.all()
+    end(job, 2, time=job.submitted + 9, cause="It has reached step 40.", remedy="Raise it.")
+    button = f'data-delete="/api/jobs/{job.id}"'
+    assert state(client) == "failed" and button in client.get("/run?path=runs/dog").text
+    touch_after(job, run)
+    assert state(client) == "failed" and button not in client.get("/run?path=runs/dog").text
+    client.delete(f"/api/jobs/{job.id}")
+    assert state(client) == "stopped"
 
 
 def test_a_renamed_run_resumes_in_its_own_folder(client, site, run, home):
@@ -199,3 +243,14 @@ def test_the_demo_is_one_job_in_the_first_folder_and_has_a_screen_at_once(client
     assert "Waiting for a free card" in client.get(client.post("/api/demo").json()["page"]).text
     assert client.post("/api/demo").status_code == 400
     assert [job.arguments for job in site.jobs.all()] == [["demo", str(home / "fitbooth-demo")]]
+
+
+def test_a_stopped_demo_goes_on_as_the_demo_and_then_shows_what_it_learned(client, site, home):
+    screen = client.post("/api/demo").json()["page"]
+    run = stored_run(home, "fitbooth-demo/run")
+    end(site.jobs.all()[0], 1, was_stopped=True, time=2**32)
+    client.post("/api/run/resume?path=fitbooth-demo/run")
+    assert [job.arguments[0] for job in site.jobs.all()] == ["demo", "demo"]
+    (run.path.parent / MARKER).touch()
+    result = photos(home / "drawn", 1).joinpath("0.png").rename(run.path.parent / "before-and-after.png")
+    assert client.get(links(client.get(screen), "/run/picture")[0]).content == result.read_bytes()

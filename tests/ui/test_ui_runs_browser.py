@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 from playwright.sync_api import expect
-from ui_helpers import AWKWARD, add_steps, stored_run
+from ui_helpers import AWKWARD, add_steps, started_on_page, stored_run
 
 from trainer.store.record import SavedLora
 from trainer.ui.guard import Access
@@ -96,6 +96,25 @@ def test_nothing_is_removed_without_asking(page, site, home):
     expect(page.get_by_text("No runs yet")).to_be_visible()
 
 
+def test_a_run_that_never_began_goes_back_to_the_form_with_its_settings(page, client, site, home):
+    started_on_page(client, home, "cat", train={"steps": 77})
+    site.jobs.stop(site.jobs.all()[0])
+    page.route("**/api/new/{plan,machine}", lambda route: route.abort())  # each would start a process
+    page.goto("/run?path=cat")
+    page.get_by_role("button", name="Change the settings").press("Enter")
+    expect(page.get_by_label("Length", exact=True)).to_have_value("77")
+
+
+@pytest.mark.parametrize("access", [Access(is_public=True)])
+def test_a_server_that_comes_back_with_a_new_token_is_not_said_to_be_away(page, access):
+    page.goto(f"/?token={access.token}")
+    page.route("/", lambda route: route.abort())
+    expect(page.locator("#notices strong")).to_have_text(["fitbooth is not answering."])
+    page.context.clear_cookies()
+    page.unroute("/")
+    expect(page.locator("#notices strong")).to_have_text(["This page needs its token."])
+
+
 def test_no_screen_is_wider_than_a_phone(page, site, home):
     long = stored_run(home, "a" * 120, prompt="b" * 300)
     site.jobs.submit("c" * 200, ["train", "d" * 200], subject=long.path)
@@ -109,6 +128,9 @@ def test_no_screen_is_wider_than_a_phone(page, site, home):
 @pytest.mark.parametrize("access", [Access(is_public=True)])
 def test_the_token_can_be_typed(page, access):
     page.goto("/")
+    page.get_by_label("Token").fill("an old one")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading")).to_have_text("That is not this page's token.")
     page.get_by_label("Token").fill(access.token)
     page.keyboard.press("Enter")
     expect(page.get_by_text("No runs yet")).to_be_visible()

@@ -82,7 +82,10 @@ class Guard:
             return self._signed_in(request)
         if not self._has_token(request) and not await self._is_owner(request):
             remedy = "Use the link or the token that `fitbooth ui` printed. Each start prints a new one."
-            return refusal(request, 401, "This page needs its token.", remedy, "token.html.j2")
+            cause = (
+                "That is not this page's token." if "token" in request.query_params else "This page needs its token."
+            )
+            return refusal(request, 401, cause, remedy, "token.html.j2")
         return None
 
     def _signed_in(self, request: Request) -> Response:

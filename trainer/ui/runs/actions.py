@@ -1,5 +1,6 @@
 """The Runs screens' buttons, as the ordinary commands that they stand for."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,12 +10,15 @@ import psutil
 
 from trainer import run_files
 from trainer.errors import BadInput
+from trainer.files import read_text
+from trainer.recipe.document import MAX_BYTES
 from trainer.recipe.reader import read_recipe
 from trainer.store.record import starting_folders
 from trainer.ui.failures import Conflict, Missing
 from trainer.ui.jobs.job import Job
+from trainer.ui.new_run import documents
 from trainer.ui.recipe_paths import check_base, check_recipe
-from trainer.ui.runs.run import Run
+from trainer.ui.runs.run import Run, is_kept_by_page
 from trainer.ui.site import Site
 
 COMPARISONS = "comparisons"
@@ -65,10 +69,19 @@ def start_demo(site: Site, folder: Path) -> Job:
     return site.jobs.submit("The demo", ["demo", folder], subject=folder / _DEMO_RUN)
 
 
+def copy_recipe(site: Site, run: Run) -> str:
+    """Saves the recipe that the page started it with, under a name that holds no other. Returns that name."""
+    if not run.first_recipe:
+        raise Missing(f"{run.title} was not started from this page.", "Open its recipe on the New run screen.")
+    text = read_text(run.first_recipe, MAX_BYTES)
+    names = itertools.chain([f"{run.title}.yaml"], (f"{run.title}-{number}.yaml" for number in itertools.count(2)))
+    return next(name for name in names if documents.save(name, text, None, site.folders) is None)
+
+
 def _train(site: Site, run: Run, start: Path, words: list[str], changes: Sequence[str]) -> Job:
     """`words` are a recipe's file and its overrides, whose paths start at `start`."""
     file, *overrides = *words, *changes
-    recipe = read_recipe(site.folders.resolve(file, start), overrides)
+    recipe = read_recipe(_recipe_file(site, file, start), overrides)
     check_recipe(recipe, site.folders, start)
     if site.folders.resolve(recipe.output_dir, start) != run.path:
         raise BadInput("A run cannot change its output_dir.", "Start a new run for that.")
@@ -88,12 +101,16 @@ def _as_last_launched(site: Site, run: Run, file: Path) -> tuple[Path, list[str]
 def _chosen_memory(site: Site, run: Run) -> list[str]:
     """As overrides, the `memory` keys that the user set, where a job tells them from those that the plan chose."""
     for job in reversed(run.jobs):
-        if job.arguments[0] == "train" and job.state != "failed":
+        if job.arguments[0] == "train" and run.was_written_since(job):
             file, *overrides = _recipe_words(job)
             with suppress(BadInput):
-                memory = read_recipe(site.folders.resolve(file, job.folder), overrides).memory
+                memory = read_recipe(_recipe_file(site, file, job.folder), overrides).memory
                 return [f"memory.{key}={value}" for key, value in memory.model_dump(exclude_defaults=True).items()]
     return []
+
+
+def _recipe_file(site: Site, name: str, start: Path) -> Path:
+    return Path(name) if is_kept_by_page(Path(name)) else site.folders.resolve(name, start)
 
 
 def _recipe_words(job: Job) -> list[str]:

@@ -118,6 +118,11 @@ def compare(asked: Comparison, run: ThisRun, site: ThisSite) -> dict[str, str]:
     return _started(actions.compare(site, run, asked.prompts, asked.steps, asked.strengths))
 
 
+@router.post("/api/run/copy")
+def copy_recipe(run: ThisRun, site: ThisSite) -> dict[str, str]:
+    return {"page": address("/new", recipe=actions.copy_recipe(site, run))}
+
+
 @router.delete("/api/run/jobs", status_code=204)
 def forget(run: ThisRun, site: ThisSite) -> None:
     for job in run.jobs:

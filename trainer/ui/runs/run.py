@@ -10,6 +10,7 @@ import psutil
 
 from trainer import run_files
 from trainer.errors import BadInput, Failure
+from trainer.files import user_cache
 from trainer.recipe.reader import read_recipe
 from trainer.recipe.schema import Recipe
 from trainer.store.folder import is_run
@@ -76,6 +77,17 @@ class Run:
             return os.lstat(self.path / run_files.RECORD).st_mtime
         return 0.0
 
+    def was_written_since(self, job: Job) -> bool:
+        """If not, the job was cancelled or refused, and left the run as it was."""
+        return self.written > job.submitted
+
+    @cached_property
+    def first_recipe(self) -> Path | None:
+        """As it stood on the New run screen, if it was started there and its paths still mean the same."""
+        trainings = (job for job in reversed(self.jobs) if job.arguments[0] == "train")
+        files = (Path(job.arguments[1]) for job in trainings if job.folder == self.folders.home)
+        return next((file for file in files if is_kept_by_page(file) and file.is_file()), None)
+
     @property
     def changed(self) -> float:
         return max([self.written, *(job.submitted for job in self.jobs)])
@@ -124,6 +136,11 @@ class Run:
     @property
     def newest_sample(self) -> Sample | None:
         return max(self.record.samples, key=lambda sample: sample.step, default=None)
+
+
+def is_kept_by_page(recipe: Path) -> bool:
+    """The New run screen keeps what it starts outside the page's folders. Only a job's own record names such a file."""
+    return recipe.is_relative_to(user_cache())
 
 
 def all_runs(site: Site, jobs: list[Job]) -> list[Run]:

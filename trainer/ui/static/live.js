@@ -5,7 +5,7 @@ import { pause, request, showProblem } from "/static/page.js";
 
 const LEAST_WAIT = 1500;
 const USERS_OWN = new Set(["open", "aria-busy"]);
-let problemShown = null;
+let told = null;
 let latest = 0;
 
 export async function refresh() {
@@ -16,11 +16,17 @@ export async function refresh() {
     const fresh = new DOMParser().parseFromString(text, "text/html");
     keepingFieldInPlace(() => update(document.getElementById("main"), fresh.getElementById("main")));
     document.title = fresh.title;
-    problemShown?.remove();
-    problemShown = null;
+    tell(null);
   } catch (problem) {
-    problemShown ??= showProblem(problem);
+    tell(problem);
   }
+}
+
+/** Each problem once, for as long as it lasts: a server that is back may now want its new token. */
+function tell(problem) {
+  if (problem?.message === told?.message) return;
+  told?.place.remove();
+  told = problem && { message: problem.message, place: showProblem(problem) };
 }
 
 /** A screen that is slow to make is asked for less often, since the server shares its machine with training. */
