@@ -3,13 +3,16 @@
 import functools
 import json
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from harness import assert_identical, learned, photos, run
 from late_transport import LateTransport
+from run_helpers import before_calls
 
 from trainer.devices.transport import Transport
+from trainer.engine.step import Stepper
 from trainer.errors import Failure
 from trainer.memory import streaming
 from trainer.optim.streamed import StreamedFlats
@@ -171,3 +174,71 @@ def test_saving_and_resuming_hold_one_tensor_beside_the_model(trained, tmp_path)
     trained("8-bit", tmp_path, steps=2, transport=Counting, streamed_blocks="all")
     weights = trained("8-bit", tmp_path, transport=Counting, streamed_blocks="all")
     assert 0 < Counting.most <= 3 * Counting.largest < sum(tensor.nbytes for tensor in weights.values()) / 2
+
+
+class LateForTheHost(LateTransport):
+    """As on a GPU, a wait holds up only the device. The host gets its copies when it finishes."""
+
+    def __init__(self):
+        self.pinned, self.unseen = set(), {}
+
+    def host_empty(self, shape, dtype, pinned=False):
+        tensor = super().host_empty(shape, dtype)
+        if pinned:
+            self.pinned.add(tensor)
+        return tensor
+
+    def start(self, copies):
+        [(destination, source)] = copies
+        if destination not in self.pinned:
+            return super().start([(destination, self.unseen.get(source, source))])
+        destination.fill_(255)
+        self.unseen[destination] = torch.empty_like(destination)
+        return super().start([(self.unseen[destination], source)])
+
+    def finish(self):
+        while self.unseen:
+            destination, values = self.unseen.popitem()
+            destination.copy_(values)
+
+
+@pytest.mark.parametrize("job", ["adafactor", "clipped"])
+def test_saving_and_averaging_wait_until_the_host_has_its_copies(trained, job):
+    resident = trained.resident(job, checkpointing=0)
+    assert_identical(resident, trained(job, transport=LateForTheHost, streamed_blocks="all"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["adafactor", "clipped"])
+def test_a_step_that_is_not_finite_leaves_streamed_blocks_as_it_leaves_resident_ones(trained, monkeypatch, job):
+    real = Stepper.take
+
+    def take(self, step, passes):
+        spoilt = [[row | {"weight": row["weight"] * torch.nan} for row in rows] for rows in passes]
+        return real(self, step, spoilt if step == 1 else passes)
+
+    monkeypatch.setattr(Stepper, "take", take)
+    assert_identical(trained(job), trained(job, streamed_blocks="all"))
+
+
+def test_running_out_of_memory_between_two_blocks_updates_replays_the_step_with_one_model_in_ram(trained):
+    streamers, alive = weakref.WeakSet(), []
+    real = streaming.Streamer._send_back
+    failing = [True]
+
+    def send_back(self):
+        streamers.add(self)
+        alive.append(len(streamers))
+        if failing and self._modified == 1 and steps.call_count == 3:
+            failing.clear()
+            raise torch.OutOfMemoryError
+        real(self)
+
+    resident, steps = trained.resident("adafactor", checkpointing=0), mock.Mock()
+    with (
+        before_calls(Stepper, "take", range(1, 9), steps),
+        mock.patch.object(streaming.Streamer, "_send_back", send_back),
+    ):
+        assert_identical(resident, trained("adafactor", streamed_blocks="all"))
+    assert steps.call_count == 4
+    assert max(alive) == 2  # the weights' and the optimizer state's

@@ -1,6 +1,7 @@
 """Streaming through a transport on which a missing wait or an early reuse gives NaN."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from trainer.devices.transport import Transport
 from trainer.errors import Failure
 from trainer.memory import streaming
 from trainer.memory.offload import OffloadedInputs
-from trainer.memory.runner import BlockRunner
+from trainer.memory.runner import FORWARD, BlockRunner
+from trainer.weights import LazyTensor
 
 
 class FaultyTransport(Transport):
@@ -143,3 +145,15 @@ def test_running_out_of_memory_in_the_first_check_does_not_turn_copying_ahead_of
     transport = FullOnce()
     trained(transport=lambda: transport, streamed_blocks="all")
     assert (transport.is_full, transport.synchronous) == (False, False)
+
+
+@pytest.mark.parametrize("failing", ["read", "copy"])
+def test_a_block_that_did_not_arrive_is_fetched_again(failing):
+    """Samples that fail are skipped, and training goes on with the same slots."""
+    transport, block = LateTransport(), mock.Mock(**{"read.return_value": torch.full((4,), 7.0)})
+    streamer = streaming.Streamer([[LazyTensor((4,), torch.float32, lambda: block.read())]], transport, from_disk=True)
+    owner, name = (block, "read") if failing == "read" else (transport, "_copy_in")
+    with mock.patch.object(owner, name, side_effect=OSError), pytest.raises(OSError):
+        streamer.fetch(0, FORWARD)
+    streamer.fetch(0, FORWARD)
+    assert streamer.on_device(0)[0].tolist() == [7.0] * 4

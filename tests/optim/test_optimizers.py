@@ -6,6 +6,7 @@ import pytest
 import torch
 from diffusers.optimization import get_scheduler
 from harness import assert_same_weights, metrics, photos, run
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainer.devices.transport import Transport
 from trainer.optim.rounding import round_into
@@ -90,3 +91,21 @@ def test_stepping_in_backward_gives_the_same_model(tiny, tmp_path, family):
     subject, memory = photos(tmp_path / "sks", 2), {"step_in_backward": True, "checkpointing": 2}
     plain = run(tiny(family), subject, tmp_path / "plain", **sections)
     assert_same_weights(plain, run(tiny(family), subject, tmp_path / "early", **sections, memory=memory), tiny(family))
+
+
+class FullCard(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if any(result.alias_info is None for result in operator._schema.returns):
+            raise torch.OutOfMemoryError
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_full_card_cannot_leave_weights_and_their_average_half_swapped(dtype):
+    weight = torch.nn.Parameter(torch.tensor([1.5, -0.25, 3.0], dtype=dtype))
+    updater = Updater({"unet.a": weight}, Optimizer(), Transport(), ema=0.5)
+    average = updater.named_state()["unet.a/average"].copy_(torch.tensor([-2.0, 0.0, 3.0]))
+    with FullCard(), updater.averaged():
+        within = weight.tolist(), average.tolist()
+    assert within == ([-2.0, 0.0, 3.0], [1.5, -0.25, 3.0])
+    assert (average.tolist(), weight.tolist()) == within

@@ -64,9 +64,10 @@ class Streamer:
         slot = self._slot_of(index)
         if self._holding.get(slot) != index:
             self._wait(slot)
-            self._holding[slot] = index
+            self._holding.pop(slot, None)  # if the block cannot be read, the slot holds neither
             if index not in self._blank:
                 self._copying[slot] = self._transport.start(self._copies_in(index))
+            self._holding[slot] = index
 
     def fetch(self, index: int, direction: int) -> None:
         """Makes block `index` usable, and starts on the next one in `direction`, whose slot is now free."""
@@ -105,7 +106,9 @@ class Streamer:
 
     def _wait(self, slot: int) -> None:
         if wait := self._copying.pop(slot, None):
+            arriving = self._holding.pop(slot)  # a copy on another thread fails only now
             wait()
+            self._holding[slot] = arriving
 
     def _send_back(self) -> None:
         index, self._modified = self._modified, None

@@ -214,11 +214,15 @@ class Updater:
             return
         self.prepare_to_overwrite()
         for flat in (each.at_rest for each in self.flats):
-            for span in flat.spans(self._transport.chunk_values):
-                values, average = flat.values[span], flat.state["average"][span]
-                held = values.clone()
-                values.copy_(average)
-                average.copy_(held)
+            _swap_in_place(flat.values, flat.state["average"])
+
+
+def _swap_in_place(first: Tensor, second: Tensor) -> None:
+    """It allocates nothing: a run that ran out of memory half-way through would save the mixture."""
+    first, second = first.view(torch.int16), second.view(torch.int16)
+    first.bitwise_xor_(second)
+    second.bitwise_xor_(first)
+    first.bitwise_xor_(second)
 
 
 def _sum_of_squares(norms: list[Tensor]) -> Tensor:
