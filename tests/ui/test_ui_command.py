@@ -4,13 +4,18 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import httpx
+import pyarrow.parquet
 import pytest
-from harness import ROOT
+from harness import ROOT, photos
 from ui_helpers import serving
 from wheels import built_wheel
 
+from trainer.data.example import Findings
+from trainer.data.tables import load_table, row_pictures
+from trainer.recipe.schema import Source
 from trainer.ui import server
 from trainer.ui.folders import Folders
 from trainer.ui.guard import Access, is_loopback
@@ -47,6 +52,27 @@ def test_any_other_address_than_loopback_prints_its_token_and_a_warning(home, ca
     server.announce("http://localhost:7870/", Access(is_public=True, token="abc"), Folders([home]))
     printed = capsys.readouterr().err
     assert "is at http://localhost:7870/?token=abc" in printed and "not encrypted" in printed
+
+
+def test_the_commands_that_it_starts_follow_no_row_of_a_table_out_of_its_folders(home, monkeypatch):
+    def readable():
+        findings = Findings()
+        rows = [each.row for each in row_pictures(load_table(source), source, findings)]
+        return rows, [problem for problem in findings.problems if "outside the folders" in problem]
+
+    own, private = photos(home / "own", 1) / "0.png", photos(home.parent / "private", 1) / "0.png"
+    (home / "link.png").symlink_to(private)
+    downloaded = photos(home.parent / "hub", 1) / "0.png"
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(downloaded.parent))
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", home.parent / "tables")
+    paths = [own, downloaded, private, home / "link.png", home / "../private/0.png"]
+    pyarrow.parquet.write_table(pyarrow.table({"image": list(map(str, paths))}), home / "rows.parquet")
+    source = Source(dataset=str(home / "rows.parquet"))
+    assert readable() == ([0, 1, 2, 3, 4], [])
+    with mock.patch.dict(os.environ), mock.patch("uvicorn.Server.run"):
+        server.serve([home], "127.0.0.1", 0, opens_browser=False)
+        rows, refusals = readable()  # in the environment that its children inherit
+    assert (rows, len(refusals)) == ([0, 1], 3)
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from trainer.data import captions
+from trainer.data.confinement import may_read
 from trainer.data.conventions import sort_out
 from trainer.data.example import Entry, Findings, Stored
 from trainer.data.folders import Folder
@@ -131,6 +132,8 @@ def row_pictures(dataset: Any, source: Source, findings: Findings) -> Iterator[R
             yield RowPicture(row, name, stored, os.path.basename(path))
         elif "://" in path:
             findings.problems.append(f"{name} is a link, not a picture. Download the pictures first.")
+        elif not may_read(path):
+            findings.problems.append(f"{name} is outside the folders that the page was started with. Move it into one.")
         else:
             yield RowPicture(row, name, StoredFile(os.path.abspath(path)), os.path.basename(path))
 

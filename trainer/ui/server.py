@@ -11,6 +11,7 @@ from pathlib import Path
 
 import uvicorn
 
+from trainer.data.confinement import confine_children
 from trainer.errors import BadInput
 from trainer.events import say, warn
 from trainer.ui.app import create_app
@@ -28,6 +29,7 @@ def serve(roots: Sequence[Path], host: str, port: int | None, opens_browser: boo
     with listen(host, port) as listener:
         bound, port = listener.getsockname()[:2]
         access = Access(is_public=not is_loopback(bound))
+        confine_children(folders.roots)
         app = create_app(folders, access)
         app.state.site.jobs.revive()
         name = "localhost" if bound in ("0.0.0.0", "::") else f"[{bound}]" if ":" in bound else bound
