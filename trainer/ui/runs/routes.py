@@ -46,14 +46,14 @@ def list_of_runs(site: ThisSite) -> Response:
     jobs = site.jobs.all()
     runs = all_runs(site, jobs)
     queue = [job for job in jobs if job.is_active]
-    values = {"runs": runs[:MOST_LISTED], "left_out": len(runs[MOST_LISTED:]), "queue": queue}
+    values: dict[str, Any] = {"runs": runs[:MOST_LISTED], "left_out": len(runs[MOST_LISTED:]), "queue": queue}
     return page("runs/list.html.j2", screen="runs", folders=site.folders, address=address, **values)
 
 
 @router.get("/run")
 def one_run(run: ThisRun, site: ThisSite) -> Response:
     site.jobs.revive()
-    values = {"log": site.jobs.log(run.job) if run.job else None}
+    values: dict[str, Any] = {"log": site.jobs.log(run.job) if run.job else None}
     if not run.unreadable:
         values |= _contents(run, site)
     # The report's sections call the summary `run`.
