@@ -222,3 +222,40 @@ def test_what_is_too_large_or_no_text_is_refused(api):
     api("open", 400, files=[upload("a.toml", b"\x89PNG\xff")])
     state = api("edit", text="a: b\n" * 60_000, changes={"seed": "1"})
     assert "250,000" in state["problems"][0]["text"] and state["refused"]
+
+
+@pytest.mark.parametrize("images", [".", "dog"])
+def test_a_table_of_captions_beside_the_pictures_may_not_lie_outside(api, client, home, site, images):
+    table = home.parent / "metadata.csv"
+    table.write_text("file_name,text\nhome/dog/0.png,a secret\n")
+    if images == "dog":
+        (home / "metadata.csv").symlink_to(table)
+    text = edited(api, {"data.sources.0.images": images})
+    assert "Captions would be read" in api("plan", 400, text=text)["cause"]
+    assert api("start", text=text)["address"] is None
+    refused = client.post("/api/pictures/caption-job", params={"folder": images}, json={})
+    assert "Captions would be read" in refused.json()["cause"] and (api.asked, site.jobs.all()) == ([], [])
+    table.unlink()
+    assert api("plan", text=text)["id"]
+
+
+def test_the_trigger_that_the_captions_were_written_with_is_offered(api, client, home):
+    def offered(text):
+        remarks = api("remarks", text=text)["remarks"]
+        return {key: value for remark in remarks if remark["fix"] for key, value in remark["fix"][1].items()}
+
+    (home / "dog/1.txt").unlink()
+    guessed = edited(api, offered(RECIPE))
+    assert "a photo of [trigger] dog" in guessed and "trigger: sks" in guessed
+    client.post("/api/pictures/caption-job", params={"folder": "dog"}, json={"trigger": "ohwx dog"})
+    assert offered(guessed) == {}, "no caption has it yet"
+    (home / "dog/0.txt").write_text("ohwx dog on a sofa")
+    wanted = {"data.trigger": "ohwx dog", "data.sources.0.prompt": "a photo of [trigger]"}
+    assert offered(RECIPE) == offered(guessed) == wanted
+    assert offered(edited(api, wanted)) == offered(edited(api, {"data.trigger": "ohwx"}, guessed)) == {}
+
+
+def test_gated_models_are_listed_apart(client):
+    open_to_all, gated = client.get("/new").text.split("</optgroup>")[:2]
+    assert 'value="sdxl_lora"' in open_to_all
+    assert 'value="flux_lora"' in gated and 'value="flux_lora_prodigy"' in gated

@@ -3,13 +3,13 @@
 import re
 
 import pytest
+from gestures import drop
 from picture_folders import Photos, picture
 from playwright.sync_api import expect
 
 from trainer.ui.pictures import cards, routes
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=60_000)
 
 
 @pytest.fixture
@@ -31,14 +31,6 @@ def caption(page, name):
 
 def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
-
-
-def drop(page, *paths):
-    """As the desktop does it, so that folders can be dropped too."""
-    session = page.context.new_cdp_session(page)
-    data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
-    for kind in ("dragEnter", "dragOver", "drop"):
-        session.send("Input.dispatchDragEvent", {"type": kind, "x": 300, "y": 300, "data": data})
 
 
 def test_a_dropped_folder_becomes_a_folder_to_train_on(page, photos, home):

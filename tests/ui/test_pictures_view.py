@@ -60,7 +60,7 @@ def test_each_problem_is_on_its_own_picture_and_hides_no_other(photos):
     view = photos.view()
     said = {card["name"]: " ".join(card["errors"] + card["warnings"]) for card in view["cards"]}
     assert said.pop("good.png") == ""
-    expected = {"twin.png": "twin copy.png", "twin copy.png": "twin.png", "small.png": "enlarged"}
+    expected = {"twin.png": "twin copy.png", "twin copy.png": "twin.png", "small.png": "enlarged by 220%"}
     expected |= {"panorama.png": "leaves out", "cut.png": "damaged", "latin.png": "latin.txt is not Unicode"}
     assert {name: words in said[name] for name, words in expected.items()} == dict.fromkeys(said, True)
     assert set(photos.cards({"show": "problems"})) == set(expected) and view["errors"] == 2

@@ -20,15 +20,18 @@ class Preset:
     """The first sentence of its opening comment."""
     text: str
     model: str | None
+    is_gated: bool
 
 
 @cache
 def presets() -> dict[str, Preset]:
+    texts = {path.stem: path.read_text(encoding="utf-8") for path in sorted(SHIPPED.glob("*.yaml"))}
+    gated = re.findall(r"^model: (\S+) +# gated", "\n".join(texts.values()), re.MULTILINE)
     found = {}
-    for path in sorted(SHIPPED.glob("*.yaml")):
-        text = path.read_text(encoding="utf-8")
+    for name, text in texts.items():
         sentence = re.split(r"\.(?: |$)", text.partition("\n")[0].removeprefix("# "))[0]
-        found[path.stem] = Preset(re.sub(r"^An? (?=[A-Z])", "", sentence), text, values_of(text).get("model"))
+        title, model = re.sub(r"^An? (?=[A-Z])", "", sentence), values_of(text).get("model")
+        found[name] = Preset(title, text, model, model in gated)
     return found
 
 

@@ -17,6 +17,7 @@ from trainer.recipe.schema import Recipe
 from trainer.text import printable
 from trainer.ui.folders import Folders
 from trainer.ui.new_run.places import named_places
+from trainer.ui.pictures.confinement import resolve_pictures
 
 MOST_CHARACTERS = 250_000
 
@@ -80,10 +81,14 @@ def read(text: str) -> Reading:
 def read_confined(text: str, folders: Folders, whole_trees: bool = False) -> Reading:
     """It holds a recipe only if nothing is wrong. Before anything reads what that names, check `whole_trees`."""
     reading = read(text)
-    resolve = folders.resolve_tree if whole_trees else folders.resolve
     for key, name in named_places(reading.recipe) if reading.recipe else ():
         try:
-            resolve(name)  # A hub id passes, as a relative path would.
+            if not whole_trees:
+                folders.resolve(name)  # A hub id passes, as a relative path would.
+            elif key[-1] in ("images", "dataset"):
+                resolve_pictures(folders, name)
+            else:
+                folders.resolve_tree(name)
         except BadInput as error:
             reading.add(key, f"{error.cause} {error.remedy}")
     if reading.problems:

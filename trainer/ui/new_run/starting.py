@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer import run_files
-from trainer.data.example import Findings
+from trainer.data.captions import holds
+from trainer.data.example import Entry, Findings
 from trainer.data.sources import list_sources
 from trainer.files import user_cache, write_text
 from trainer.recipe import keys
@@ -25,6 +26,7 @@ from trainer.ui.site import Site
 
 PICTURES: Key = ("data", "sources", 0, "images")
 _OUTPUT: Key = ("output_dir",)
+_TRIGGER, _PROMPT = "data.trigger", "data.sources.0.prompt"
 _USUAL_TRIGGER = "sks"
 
 
@@ -96,14 +98,43 @@ def _on_captions(recipe: Recipe, source: Source, folder: Path, site: Site) -> li
     data = recipe.data.but(sources=[source], masked_loss=False)
     here = recipe.but(output_dir=home / recipe.output_dir, cache_dir=None, prior=None, validation=None, data=data)
     entries = list_sources(here, [source], Findings())
-    link = address("/pictures", folder=site.folders.name(folder))
+    link = _pictures_address(recipe, folder, site)
     remarks = [Remark(keys.dotted(PICTURES), f"{_count(len(entries))}.", links={"See them": link})] if entries else []
+    trigger = recipe.data.trigger
+    written_with = _trigger_written_into(entries, folder, site)
+    if written_with and not (trigger and holds(written_with, trigger)):
+        changes = {_TRIGGER: written_with}
+        if source.prompt == _guessed_prompt(folder, trigger):
+            changes[_PROMPT] = _guessed_prompt(folder, written_with)
+        remarks.append(Remark(_TRIGGER, f"The captions have “{written_with}”.", fix=("Use that", changes)))
+        trigger = written_with
     if bare := sum(entry.caption is None and entry.prompt is None for entry in entries):
-        prompt = guess_prompt(folder).replace(_USUAL_TRIGGER, "[trigger]", 1)
-        changes = {"data.sources.0.prompt": prompt, "data.trigger": recipe.data.trigger or _USUAL_TRIGGER}
-        text, fix = f"No caption for {_count(bare)}.", (f"Use “{prompt}”", changes)
-        remarks.append(Remark("data.sources.0.prompt", text, True, fix, {"Write captions": link}))
+        prompt = _guessed_prompt(folder, trigger)
+        fix = (f"Use “{prompt}”", {_PROMPT: prompt, _TRIGGER: trigger or _USUAL_TRIGGER})
+        remarks.append(Remark(_PROMPT, f"No caption for {_count(bare)}.", True, fix, {"Write captions": link}))
     return remarks
+
+
+def _trigger_written_into(entries: list[Entry], folder: Path, site: Site) -> str | None:
+    """The one that the folder was last captioned with, unless it has been edited away since."""
+    job = site.jobs.latest(folder, "caption")
+    options = dict(argument.partition("=")[::2] for argument in job.arguments) if job else {}
+    trigger = options.get("--trigger")
+    return trigger if trigger and any(holds(entry.caption or "", trigger) for entry in entries) else None
+
+
+def _guessed_prompt(folder: Path, trigger: str | None) -> str:
+    """A trigger of several words names its own class."""
+    before, _, class_name = guess_prompt(folder).partition(_USUAL_TRIGGER)
+    return f"{before}[trigger]{'' if ' ' in (trigger or '') else class_name}"
+
+
+def _pictures_address(recipe: Recipe, folder: Path, site: Site) -> str:
+    """That screen then crops and captions them as this recipe would."""
+    resolution = recipe.data.resolution
+    known = {"resolution": max(resolution) if isinstance(resolution, list) else resolution}
+    given = {name: str(value) for name, value in (known | {"trigger": recipe.data.trigger}).items() if value}
+    return address("/pictures", folder=site.folders.name(folder), **given)
 
 
 def _count(pictures: int) -> str:

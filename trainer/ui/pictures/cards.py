@@ -77,7 +77,8 @@ def card_of(item: Item, checked: Checked, sizing: Sizing) -> Card:
     if item.entry.mask and (mask := checked.facts[item.entry.mask]) and (problem := mask_problem(facts, mask)):
         (errors if sizing.data.masked_loss else warnings).append(f"Its mask {problem}.")
     if is_upscaled(example):
-        warnings.append("Smaller than its bucket, so it is enlarged.")
+        growth = max(example.bucket.width / facts.width, example.bucket.height / facts.height) - 1
+        warnings.append(f"Too small, so enlarged by {max(growth, 0.01):.0%}.")
     if (cut := 1 - example.bucket.area / math.prod(covering_size(example))) > _NOTABLE_CROP:
         warnings.append(f"The crop leaves out {cut:.0%} of it.")
     if len(copies := checked.copies[facts.digest]) > 1:

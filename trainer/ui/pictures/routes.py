@@ -20,6 +20,7 @@ from trainer.ui.guard import MOST_UPLOAD_BYTES
 from trainer.ui.pictures import browsing, editing, removal, thumbnails, uploads
 from trainer.ui.pictures.album import Album
 from trainer.ui.pictures.cards import Sizing, View, page_of, sendable
+from trainer.ui.pictures.confinement import resolve_pictures
 from trainer.ui.pictures.listing import data_of
 from trainer.ui.pictures.model_sizes import model_sizes
 from trainer.ui.recipe_paths import check_model
@@ -154,7 +155,7 @@ class Captioning(BaseModel):
 
 @router.post("/api/pictures/caption-job")
 def start_captioning(site: ThisSite, album: ThisAlbum, wanted: Captioning) -> dict[str, str]:
-    folder = site.folders.resolve_tree(album.folder)
+    folder = resolve_pictures(site.folders, album.folder)
     options = {name: text.strip() for name, text in wanted.model_dump(exclude={"overwrite"}).items() if text.strip()}
     if "model" in options:
         check_model(options["model"], site.folders)

@@ -74,7 +74,7 @@ export class Form {
   }
 
   #remarkLine({ text, stops_a_run, fix, links }, field) {
-    const line = element("p", { class: stops_a_run ? "warning" : "good" }, text);
+    const line = element("p", { class: stops_a_run || fix ? "warning" : "good" }, text);
     if (fix) {
       const button = element("button", { class: "small" }, fix[0]);
       button.onclick = () => this.draft.change(fix[1]).then(() => field.querySelector("[data-key]").focus());

@@ -5,10 +5,12 @@ import { Editor } from "./editor.js";
 import { Files } from "./files.js";
 import { Form, completePaths } from "./form.js";
 import { LivePlan } from "./plan.js";
+import { duration, isCrawling } from "./plan_view.js";
 import { withCode } from "./sections.js";
 import { Target } from "./target.js";
 
 const REMARKS_AFTER_MS = 300;
+const PICTURES = "data.sources.0.images";
 const byId = id => document.getElementById(id);
 const setup = JSON.parse(byId("new-run").dataset.setup);
 
@@ -77,11 +79,15 @@ function showMachine() {
   byId("machine").textContent = machine?.trouble ?? (target.isHere ? `${here} Choose a card above to plan for one.` : here);
 }
 
-/** The button that undoes it stays until the next one. */
-function replace(recipe, what) {
+/** The button stays until the next one. */
+function offerUndo(what) {
   const before = draft.snapshot;
   Object.assign(byId("undo"), { hidden: !before.text, textContent: `Undo ${what}` });
   byId("undo").onclick = () => replace(before, "that");
+}
+
+function replace(recipe, what) {
+  offerUndo(what);
   byId("report").hidden = true;
   return draft.replace(recipe);
 }
@@ -110,16 +116,32 @@ async function switchPreset() {
   }
 }
 
+const obstacleIn = ({ problems, remarks }) => problems[0] ?? remarks.find(remark => remark.stops_a_run);
+
+/** A question and its reason, if the run is unlikely to be what the user expects. */
+function doubtAboutStarting() {
+  const { state, error, plan: planned } = plan.answer ?? {};
+  if (state === "failed") return ["Start although it cannot be planned?", error.trim()];
+  if (!target.isHere && machine?.cards.length === 0) {
+    return ["Train on this machine's CPU?", "The plan is for another card. No GPU was found here, and a real model takes days on a CPU."];
+  }
+  if (!target.isHere || !planned) return null;
+  if (!planned.fits) return ["Start although it does not fit?", "It will stop at once, unless more memory is free by then."];
+  return isCrawling(planned) ? ["Train on this machine's CPU?", `It would take roughly ${duration(planned.total_seconds)}.`] : null;
+}
+
 async function start() {
   await draft.settled();
-  if (target.isHere && plan.answer?.plan?.fits === false) {
-    if (!(await confirm("Start although it does not fit?", "It will stop at once, unless more memory is free by then.", "Start anyway"))) return;
+  let answer = await request("POST", "/api/new/remarks", { text: draft.text });
+  if (!obstacleIn(answer)) {
+    const doubt = doubtAboutStarting();
+    if (doubt && !(await confirm(...doubt, "Start anyway"))) return;
+    answer = await request("POST", "/api/new/start", { text: draft.text });
+    if (answer.address) return location.assign(answer.address);
   }
-  const answer = await request("POST", "/api/new/start", { text: draft.text });
-  if (answer.address) return location.assign(answer.address);
   found = answer;
   tell();
-  const first = answer.problems[0] ?? answer.remarks.find(remark => remark.stops_a_run);
+  const first = obstacleIn(answer);
   byId("summary").replaceChildren(element("strong", { class: "bad", role: "alert" }, "Not started: "), ...withCode(first.text));
   goTo(first);
 }
@@ -129,10 +151,24 @@ async function begin() {
   history.replaceState(null, "", location.pathname); // A reload then keeps what was changed since.
   await draft.replace(Draft.stored() ?? shipped(setup.default_preset));
   if (query.has("recipe")) await files.open({ path: query.get("recipe") });
-  if (!query.has("images")) return;
-  await draft.change({ "data.sources.0.images": query.get("images") });
-  const { remarks } = await request("POST", "/api/new/remarks", { text: draft.text });
-  for (const { fix } of remarks) if (fix && draft.preset) await draft.change(fix[1]);
+  if (query.has("images")) await trainOn(query.get("images"));
+}
+
+/** The words that were written for another folder's pictures would teach the wrong thing about these. */
+async function trainOn(folder) {
+  const remarks = async () => (await request("POST", "/api/new/remarks", { text: draft.text })).remarks;
+  if (!draft.reading.values) await replace(shipped(setup.default_preset), "starting over");
+  const { values } = draft.reading;
+  const hadPictures = (await remarks()).some(({ key, stops_a_run }) => key === PICTURES && !stops_a_run);
+  const isAnotherSubject = hadPictures && valueAt(values, PICTURES)?.replace(/\/$/, "") !== folder;
+  if (isAnotherSubject) {
+    offerUndo("the change of pictures");
+    const samples = valueAt(values, "samples.prompts")?.length ? { "samples.prompts": null } : {};
+    draft.change({ "data.trigger": null, "data.sources.0.prompt": null, ...samples });
+  }
+  await draft.change({ [PICTURES]: folder });
+  if (!draft.preset && !isAnotherSubject) return;
+  for (const { fix } of await remarks()) if (fix) await draft.change(fix[1]);
 }
 
 draft.addEventListener("touched", () => editor.paint());

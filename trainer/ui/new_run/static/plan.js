@@ -1,10 +1,11 @@
 // Keeps the plan in step with the recipe and the card. Whatever answers an older question is greyed out.
 import { element, pause, request } from "/static/page.js";
-import { cardName, drawPlan, drawWaiting, duration, peak, phaseName, size } from "./plan_view.js";
+import { cardName, drawPlan, drawWaiting, duration, isCrawling, peak, phaseName, size } from "./plan_view.js";
 import { withCode } from "./sections.js";
 
 const DEBOUNCE_MS = 600;
 const POLL_MS = 400;
+const OVERRIDES = /^[\w.]+=\S+( [\w.]+=\S+)*$/;
 const byId = id => document.getElementById(id);
 
 /** Sends `answered`. */
@@ -79,7 +80,7 @@ export class LivePlan extends EventTarget {
       this.#ask({ afresh: true });
     });
     if (state === "planning") {
-      this.#say("planning", "Planning…", "A new model or size takes half a minute.");
+      this.#say("planning", "Planning…", "A new model or size can take a minute.");
     } else if (state === "superseded") {
       this.#say("idle", "Planning stopped", "Another tab took over, or the server was restarted.", again);
     } else if (state === "failed") {
@@ -87,7 +88,8 @@ export class LivePlan extends EventTarget {
     } else if (plan.fits) {
       const cost = plan.lossy.length ? `at a cost in accuracy (${plan.lossy.join(", ")})` : "with nothing lossy";
       const detail = `${plan.model.title} on ${cardName(plan)}, ${cost}.`;
-      this.#say(plan.lossy.length ? "lossy" : "fits", "It fits", detail);
+      this.#say(plan.lossy.length || isCrawling(plan) ? "costly" : "fits", "It fits", detail);
+      if (isCrawling(plan)) byId("verdict").querySelector("strong").append(", but too slowly");
       byId("summary").append(` ${cardName(plan)}, in roughly ${duration(plan.total_seconds)}`);
     } else {
       const { phase, resource, nbytes } = plan.shortfall;
@@ -106,7 +108,7 @@ export class LivePlan extends EventTarget {
     byId("waited").textContent = "";
     byId("summary").replaceChildren(element("strong", {}, title));
     byId("next").replaceChildren(...next);
-    byId("answer").inert = !["fits", "lossy", "misfit"].includes(state);
+    byId("answer").inert = !["fits", "costly", "misfit"].includes(state);
   }
 
   #draw(answer) {
@@ -116,7 +118,7 @@ export class LivePlan extends EventTarget {
     this.#drawn = answer;
   }
 
-  /** Preflight's last suggestion is always more memory. The others are overrides. */
+  /** Preflight's last suggestion is always more memory. Most others are overrides. */
   #advice({ state, plan }) {
     if (state === "advising") return [element("p", { class: "note searching" }, "Looking for changes that would fit. Each is planned in turn, which can take a few minutes.")];
     const offer = (label, what, apply) => {
@@ -128,6 +130,7 @@ export class LivePlan extends EventTarget {
       return element("li", {}, what, made);
     };
     const offers = plan.suggestions.slice(0, -1).map(line => {
+      if (!OVERRIDES.test(line)) return element("li", {}, line);
       const changes = line.split(" ").map(pair => pair.split("=")).map(([key, value]) => [key, value === "null" ? null : value]);
       const words = changes.map(([key, value]) => `${key}: ${value ?? "default"}`).join("\n");
       return offer("Apply", element("code", {}, words), () => this.draft.change(Object.fromEntries(changes)));

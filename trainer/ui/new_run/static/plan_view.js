@@ -16,6 +16,7 @@ export const phaseName = name => PHASES[name] ?? name;
 export const size = bytes => (bytes >= GIB / 10 ? `${(bytes / GIB).toFixed(2)} GiB` : `${(bytes / 2 ** 20).toFixed(1)} MiB`);
 export const cardName = plan => (plan.shares_host_memory ? "the CPU" : plan.card);
 export const peak = (plan, kind) => Math.max(...Object.values(plan.phases).map(need => need[kind]));
+export const isCrawling = plan => plan.shares_host_memory && plan.total_seconds > 24 * 3600;
 const total = sizes => Object.values(sizes).reduce((sum, bytes) => sum + bytes, 0);
 
 export function duration(seconds) {

@@ -29,6 +29,7 @@ export function offerCaptioning(counts, saveAll, refresh) {
     byId("start-captioning").disabled = !wanted();
   };
   form.oninput = drawForm;
+  fields.trigger.value = new URLSearchParams(location.search).get("trigger") ?? "";
   byId("open-captioning").onclick = async () => {
     await saveAll();
     await refresh();

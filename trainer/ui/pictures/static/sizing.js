@@ -6,6 +6,8 @@ import { byId } from "./common.js";
 const REMEMBERED = "fitbooth-crops";
 const USUAL = { model: "", resolution: 1024, multiple: 16 };
 const chosen = { ...USUAL, ...JSON.parse(localStorage.getItem(REMEMBERED)) };
+// The New run screen's link gives its recipe's resolution.
+chosen.resolution = Number(new URLSearchParams(location.search).get("resolution")) || chosen.resolution;
 
 export const sizing = () => ({ resolution: chosen.resolution, multiple: chosen.multiple, masks: byId("masks").checked });
 

@@ -1,0 +1,21 @@
+"""Whether a command that is given a folder of pictures stays inside the page's folders."""
+
+import os
+from pathlib import Path
+
+from trainer.data import metadata
+from trainer.errors import BadInput
+from trainer.ui.folders import Folders
+
+
+def resolve_pictures(folders: Folders, name: str | Path) -> Path:
+    """As `Folders.resolve_tree`. Training also reads a table of captions that lies beside the folder."""
+    folder = folders.resolve_tree(name)
+    above = Path(os.path.abspath(folders.home / Path(name).expanduser())).parent
+    for table in (above / each for each in metadata.NAMES):
+        if not folders.holds(table) and os.path.isfile(table):
+            raise BadInput(
+                f"Captions would be read from {table}, which is outside the folders that this page was started with.",
+                "Move the pictures into a folder of their own, or start the page with that file's folder too.",
+            )
+    return folder
