@@ -18,6 +18,7 @@ from trainer.captioning import instructions
 from trainer.captioning.captioner import Captioner
 from trainer.captioning.model import VisionLanguageModel
 from trainer.captioning.wording import Answer
+from trainer.errors import BadInput
 
 REAL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -79,7 +80,7 @@ def test_after_running_out_of_memory_it_goes_on_with_less(fitbooth, model, photo
     before_each_batch(monkeypatch, lambda number: number == 2 and run_out(number))
     result = fitbooth("caption", photos, "--model", model, "--instruction", "tags")
     assert result.status == 0 and "Out of memory" in result.err and "blocks streamed" in result.err
-    assert len(trained_captions(photos)) == 3
+    assert len(trained_captions(photos)) == 3 and "With no --trigger" in result.err
 
 
 def test_running_out_every_time_is_status_3(fitbooth, model, photos, monkeypatch):
@@ -102,6 +103,15 @@ def test_damaged_pictures_and_empty_answers_are_named_and_hold_up_no_other(fitbo
     assert [path.name for path in photos.glob("*.txt")] == ["c.txt"]
     (photos / "b.png").unlink()
     assert "a.jpg is damaged" in fitbooth("caption", photos, "--model", "not needed").err
+
+
+def test_a_run_and_init_point_to_it_where_captions_are_missing(fitbooth, photos, tiny):
+    with pytest.raises(BadInput, match="fitbooth caption"):
+        catalog_of(photos)
+    with mock.patch("trainer.cli.init.plan_and_show"):  # tracing takes seconds
+        init = "init", photos, "--model", tiny("sd15")
+        assert "fitbooth caption" in fitbooth(*init).err
+        assert "fitbooth caption" not in fitbooth(*init, "--prompt", "a sks cup", "--out", "other.yaml").err
 
 
 def with_config(**changes):

@@ -73,8 +73,8 @@ def test_tags_come_out_as_tags(answer, cut, expected):
     ("asked", "trigger", "answer", "expected"),
     [
         ("subject", "sks dog", " sitting on grass.", "sks dog sitting on grass."),
-        ("subject", "ohwx owl", "'s face, suggesting that it is awake.", "ohwx owl's face."),
-        ("subject", "sks man", "sion at night.", "sks man, a mansion at night."),
+        ("subject", "ohwx owl", " from the side, suggesting that it is awake.", "ohwx owl from the side."),
+        ("subject", "sks sunglasses", " on a desk.", "sks sunglasses on a desk."),
         ("subject", "sks", " a dog on grass.", "sks, a dog on grass."),
         ("Subject", " Anna  Berg, ", " a woman reading.", "Anna Berg, a woman reading."),
         ("subject", None, " a dog on grass.", "A dog on grass."),
@@ -87,6 +87,22 @@ def test_tags_come_out_as_tags(answer, cut, expected):
 )
 def test_the_trigger_reads_as_part_of_the_caption(asked, trigger, answer, expected):
     assert caption(answer, asked, trigger) == expected
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        (" by water, possibly a lake, with rocks.", " by water, with rocks."),
+        (" under trees and possibly a roof.", " under trees."),
+        (" on a dark, possibly wooden table.", " on a dark, possibly wooden table."),
+        (" on sand. The lighting is soft, casting a warm, inviting glow.", " on sand. The lighting is soft."),
+        (" on sand. The lighting is soft, warm light, with no shadows.", " on sand. The lighting is soft, warm light."),
+        (" on sand. The lighting is dim, and the dog's fur is brown.", " on sand. The lighting is dim."),
+        (" on sand. There is a wall, a door, and the sky.", " on sand. There is a wall, a door, and the sky."),
+    ],
+)
+def test_a_subjects_caption_keeps_only_what_is_seen_around_it(answer, expected):
+    assert caption(answer, "subject", "sks dog") == f"sks dog{expected}"
 
 
 @pytest.mark.parametrize(("asked", "trigger"), [("subject", "sks dog"), ("style", "Monet"), ("tags", "Rex")])

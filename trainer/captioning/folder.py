@@ -73,6 +73,8 @@ class CaptionFolder:
             say(f"Caption files that are replaced are kept in {self._replaced.folder}.")
         elif asked.trigger:
             _note_captions_without(asked.trigger, entries)
+        if not all(each.instruction.trigger for each in self.wanted):
+            say("With no --trigger, the captions have no word to call up the LoRA. A recipe's data.trigger adds one.")
 
     def save(self, captions: Sequence[tuple[Wanted, str | None]]) -> None:
         """Each appears whole. One is dropped if its picture has been given a caption since the folder was listed."""

@@ -1,5 +1,6 @@
 """What the model is asked, and how the sentences of its answer begin."""
 
+import re
 from dataclasses import dataclass
 
 from trainer.data.captions import clean
@@ -10,7 +11,7 @@ SUBJECT, STYLE, TAGS = NAMES = ("subject", "style", "tags")
 MAX_INSTRUCTION_CHARACTERS = 4000
 MAX_TRIGGER_CHARACTERS = 200
 
-_SHOWS = "The image shows"
+_ARTICLE = re.compile("^an? ")
 _BACKGROUND = "In the background, there is"
 _SUBJECT_QUESTION = (
     "Describe this image in three short, plain sentences: first the main subject's pose or position, with any "
@@ -36,7 +37,7 @@ class Instruction:
     most_tokens: int = 128
     trigger: str | None = None
     kind: str | None = None
-    """What the trigger says that the subject is: `a dog` for `sks dog`."""
+    """What the trigger says that the subject is: `dog` for `sks dog`."""
 
 
 def instruction_for(asked: str, trigger: str | None) -> Instruction:
@@ -46,11 +47,11 @@ def instruction_for(asked: str, trigger: str | None) -> Instruction:
     if name == SUBJECT:
         # The model is never shown the trigger: it would take a made-up word for something in the picture.
         kind = _kind_named_by(trigger)
-        opening = f"{_SHOWS} {kind}" if kind else _SHOWS
-        later = (_BACKGROUND, "The lighting is")
-        return Instruction(_SUBJECT_QUESTION, name, opening, later, trigger=trigger, kind=kind)
+        opening = _shown(kind) if kind else "The main subject is"
+        later, noun = (_BACKGROUND, "The lighting is"), kind and _ARTICLE.sub("", kind)
+        return Instruction(_SUBJECT_QUESTION, name, opening, later, trigger=trigger, kind=noun)
     if name == STYLE:
-        return Instruction(_STYLE_QUESTION, name, _SHOWS, (_BACKGROUND,), trigger=trigger)
+        return Instruction(_STYLE_QUESTION, name, "This is a picture of", (_BACKGROUND,), trigger=trigger)
     if name == TAGS:
         return Instruction(_TAGS_QUESTION, name, "The visible things are:", trigger=trigger)
     if asked.isascii() and " " not in asked:
@@ -63,6 +64,11 @@ def instruction_for(asked: str, trigger: str | None) -> Instruction:
             f"The instruction is past the limit of {MAX_INSTRUCTION_CHARACTERS:,} characters.", "Shorten it."
         )
     return Instruction(asked, most_tokens=256, trigger=trigger)
+
+
+def _shown(kind: str) -> str:
+    """Words that can go on only with a pose or a place. After `The image shows a dog` comes the colour of its fur."""
+    return f"In this image, the {_ARTICLE.sub('', kind)} {'is' if _ARTICLE.match(kind) else 'are'} shown"
 
 
 def _checked_trigger(trigger: str | None) -> str | None:

@@ -14,12 +14,16 @@ _PREAMBLE = re.compile(
 )
 _BOILERPLATE = re.compile(
     rf"(?:(?:the|this) {_PICTURE} (?:shows|depicts|features|displays|captures|portrays|presents|contains|is of)"
-    rf"|this is an? {_PICTURE} of|this is(?= an? )"
+    rf"|this is an? {_PICTURE} of|this is(?= an? )|the main subject is"
     rf"|in (?:the|this) {_PICTURE},?(?: there (?:is|are)| (?:we|i|you) can see)?):? ",
     re.IGNORECASE,
 )
-# Nobody prompts with what a picture suggests.
-_GUESS = re.compile(r", (?:which )?(?:suggest|indicat|impl[yi])(?:ing|es|s) [^.]*(?=\.$)")
+# Nobody prompts with a guess, with what a picture suggests, or with what it lacks.
+_GUESS = re.compile(r"(?:,|,? and) (?:possibly|likely|probably|perhaps) (?:an?|from|made|taken|in|on|part)\b[^,.]*")
+_COMMENT = re.compile(
+    r", (?:(?:which )?(?:suggest|indicat|impl[yi]|creat|cast|highlight|emphasiz|provid|add)(?:ing|es|s)"
+    r"|which (?:is the (?:main|central)|appears)|(?:with|and there (?:is|are)) no|(?:so|but) we can) [^.]*(?=\.$)"
+)
 _THINKING = re.compile(r"<think>.*?(?:</think>|\Z)", re.DOTALL)
 _HEADING = re.compile(r"^\s*#+ .*$", re.MULTILINE)
 _BULLET = re.compile(r"^\s*(?:[-*\u2022]|\d+[.)])(?:\s+|$)")
@@ -55,7 +59,8 @@ def caption_from(answer: Answer, instruction: Instruction) -> str | None:
         return ", ".join(_unique([*split_tags(instruction.trigger or ""), *tags])) if tags else None
     sentences = _whole_sentences(instruction.opening + text, answer.is_cut)
     if instruction.name:
-        sentences = [_GUESS.sub("", sentence) for sentence in sentences]
+        sentences = [_only_what_is_seen(sentence) for sentence in sentences]
+        sentences[1:] = [_without_the_subject(sentence, instruction.kind) for sentence in sentences[1:]]
     return _with_subject_named(" ".join(sentences), instruction) if sentences else None
 
 
@@ -117,6 +122,15 @@ def _closed(unfinished: str) -> str:
     return f"{_DANGLING.sub('', _without_loops(whole)).rstrip(',;: ')}."
 
 
+def _only_what_is_seen(sentence: str) -> str:
+    return _COMMENT.sub("", _GUESS.sub("", sentence))
+
+
+def _without_the_subject(sentence: str, kind: str | None) -> str:
+    """A sentence on the background or the light may end by describing the subject, which is the trigger's job."""
+    return re.sub(rf", (?:and|but|with) the {re.escape(kind)}\b[^.]*(?=\.$)", "", sentence) if kind else sentence
+
+
 def _without_boilerplate(sentence: str) -> str:
     if opening := _BOILERPLATE.match(sentence):
         rest = sentence[opening.end() :]
@@ -154,7 +168,7 @@ def _with_subject_named(prose: str, instruction: Instruction) -> str:
     trigger, kind = instruction.trigger, instruction.kind
     if not trigger:
         return prose
-    if kind and (named := re.match(rf"{re.escape(kind)}\b(?!-)", prose, re.IGNORECASE)):
+    if kind and (named := re.match(rf"The {re.escape(kind)} (?:is|are) shown\b", prose)):
         return trigger + prose[named.end() :]
     if instruction.name == STYLE and "style" not in trigger.lower():
         trigger = f"{trigger} style"

@@ -182,7 +182,8 @@ def _pictures(
     if uncaptioned:
         findings.problems.append(
             f"No caption and no prompt for {some(uncaptioned, most=_MOST_NAMES_SHOWN)}. Put NAME.txt beside each "
-            'picture, or give the source a `prompt`, as in --prompt "a photo of sks person".'
+            "picture, have `fitbooth caption FOLDER` write them, "
+            'or give the source a `prompt`, as in --prompt "a photo of sks person".'
         )
     return pictures
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from trainer.data.survey import survey
 from trainer.engine.defaults import with_defaults
+from trainer.events import say
 from trainer.families.base import Family
 from trainer.families.registry import DEFAULT_MODEL
 from trainer.models.opening import open_model
@@ -31,6 +32,8 @@ def first_recipe(photos: Path, prompt: str | None, model: str | None) -> str:
     if family.licence:
         remarks.insert(0, f"Licence: {family.licence}")
     recipe, catalog = survey(with_defaults(draft, family), family.pixel_multiple)
+    if not prompt and (guessed := recipe.data.sources[0].prompt):
+        say(f"Pictures without a caption get the prompt `{guessed}`. `fitbooth caption` writes a caption for each.")
     return starter_recipe(recipe, photos, model, catalog.summary.pictures, remarks)
 
 
