@@ -1,4 +1,4 @@
-# All of SDXL's UNet. On 12 GB, preflight keeps the weights in bf16 and says so.
+# All of SDXL's UNet. On 8 and 12 GB cards, blocks take turns on the card.
 # Any key can be changed on the command line (train.steps=800). docs/recipe.md lists them all.
 model: stabilityai/stable-diffusion-xl-base-1.0
 output_dir: runs/sdxl_full
@@ -14,6 +14,6 @@ train:
   keep_checkpoints: 1       # each is 10 to 15 GB
 optimizer:
   lr: 2e-6
-  max_grad_norm: 0          # without clipping, each weight can be stepped during backward, which 12 GB needs
+  max_grad_norm: 0          # without clipping, each weight is updated during backward, and no gradient is stored
 samples:
   every: 250                # they show your prompt or captions, unless you list `prompts` here

@@ -50,10 +50,17 @@ def test_the_command_lines_that_failed_on_80_gb_fit_any_card(tmp_path, index, vr
 @pytest.mark.slow
 @pytest.mark.parametrize("vram", [12, 24])
 @pytest.mark.parametrize(("optimizer", "ram"), [("adafactor", 32), ("adamw8bit", 64)])
-def test_flux_in_full_fits_a_small_card_and_names_the_trade(optimizer, ram, vram):
+def test_flux_in_full_fits_a_small_card(optimizer, ram, vram):
     plan = shipped("flux_full", f"optimizer.name={optimizer}").plan(vram=vram, ram=ram)
     assert (plan.fits, plan.settings.quantize, "sample" in plan.phases) == (True, "none", True)
-    assert plan.settings.streamed_blocks and "accuracy (master_weights=bf16)" in trade(plan)
+    assert plan.settings.streamed_blocks
+    assert ("accuracy (master_weights=bf16)" in trade(plan)) == ((vram, ram) != (24, 64))
+
+
+@pytest.mark.slow
+def test_flux_in_full_with_clipping_fits_80_gb_with_nothing_lossy():
+    plan = shipped("flux_lora", "method=full").plan(vram=80, ram=64)
+    assert (plan.fits, plan.lossy) == (True, [])
 
 
 @pytest.mark.slow

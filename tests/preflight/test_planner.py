@@ -100,6 +100,14 @@ def test_the_room_that_a_refused_full_fine_tune_asks_for_is_enough():
     assert make_plan(refused.work, replace(refused.target, budget=peak(refused))).fits
 
 
+@pytest.mark.slow
+def test_a_lora_is_not_suggested_at_a_full_fine_tunes_rate():
+    work = workload("flux1-dev", method="full", optimizer={"name": "adafactor", "lr": 2e-6}, lora={"rank": 1})
+    as_lora = replace(work, recipe=work.recipe.but(method="lora"))
+    tight = target(peak(make_plan(as_lora, target(1))))
+    assert "method=lora optimizer.lr=null" in suggest(make_plan(work, tight))
+
+
 @pytest.mark.parametrize(("family", "precision"), [("flux1-dev", "fp32"), ("sd15", "fp16")])
 def test_a_card_without_bf16_never_gets_it_and_flux_never_gets_fp16(family, precision):
     work, old_card = workload(family), target(card="V100")

@@ -21,6 +21,7 @@ Change = dict[str, Any]
 """Recipe keys, as overrides name them, with their new values."""
 
 _MOST_SUGGESTIONS = 2
+_LEAST_RATE_FOR_A_LORA = 2e-5
 
 
 def refusal(plan: Plan, suggestions: list[str] | None = None) -> DoesNotFit:
@@ -40,7 +41,8 @@ def suggest(plan: Plan) -> list[str]:
     if plan.work.recipe.method == "full":
         found = _mildest([change for change in changes if "data.resolution" not in change], fits)
         found = found or _mildest(changes, fits)
-        changes = [{"method": "lora"}]
+        is_too_slow = (plan.work.recipe.optimizer.lr or 0) < _LEAST_RATE_FOR_A_LORA
+        changes = [{"method": "lora", "optimizer.lr": None} if is_too_slow else {"method": "lora"}]
         if not found:
             changes += _changes(replace(plan.work, recipe=plan.work.recipe.but(method="lora")))
     found += _mildest(changes, fits)

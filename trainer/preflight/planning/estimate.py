@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
+from typing import NamedTuple
 
 from trainer.memory import blocks as choose
 from trainer.memory.settings import DTYPES, Settings
@@ -17,11 +19,16 @@ from trainer.preflight.workload import Workload
 class StepEstimate:
     peaks: tuple[tuple[float, str | None], ...]
     """Above what is loaded, in turn. Each is with the block whose gradients stay from then on, if any."""
-    gradient_bytes: int
     convolution_bytes: int
     host_bytes: int
     cost: Cost
     """Of the whole optimizer step."""
+
+
+class Moment(NamedTuple):
+    nbytes: int
+    """Above what is loaded."""
+    activation_bytes: int
 
 
 class Estimator:
@@ -60,14 +67,16 @@ class Estimator:
             streamed = StreamedBytes(frozen)
         return int(self._besides_frozen + resident * self._share), streamed
 
-    def peak(self, step: StepEstimate, streamed_blocks: int) -> tuple[int, int]:
-        """Above what is loaded, and the least part of that which is activations."""
-        streamed, peak, on_host = self._streamed_blocks(streamed_blocks), 0.0, 0
+    def peaks(self, step: StepEstimate, streamed_blocks: int) -> list[Moment]:
+        """The moments with the most bytes and with the most activations. Allowances can make either the highest."""
+        streamed, moments, on_host, on_device = self._streamed_blocks(streamed_blocks), [], 0, 0.0
         for height, block in step.peaks:
-            peak = max(peak, height - on_host)
+            moments.append(Moment(int(height - on_host), max(int(height - on_host - on_device), 0)))
             if block and block in streamed:
                 on_host += self.probes.block_sizes.trained[block]
-        return int(peak), max(int(peak) - (step.gradient_bytes - on_host), 0)
+            elif block:
+                on_device += self.probes.block_sizes.trained[block] * self._share
+        return [max(moments, key=attrgetter("nbytes")), max(moments, key=attrgetter("activation_bytes"))]
 
     def step(self, settings: Settings) -> StepEstimate:
         work, blocks = self._work, self.probes.block_sizes.blocks
@@ -99,7 +108,6 @@ class Estimator:
         )
         return StepEstimate(
             tuple(peaks) if piling_up else ((max(height for height, _ in peaks), None),),
-            int(self.trained.weights * self._share) if piling_up else 0,
             max(convolution for _, convolution in probed.values()),
             int(sum(segment.host_change for segment in timeline)),
             stepped + outside["update"].cost * self._depth,

@@ -170,10 +170,13 @@ class Search:
         def needs(count: int) -> dict[str, Need]:
             loaded, streamed = estimator.loaded(count, settings.precompute_modulation)
             host = step.host_bytes + estimator.saving_bytes + (streamed.on_host if settings.stream_from == "ram" else 0)
-            peak, activations = estimator.peak(step, count)
-            training = Usage(loaded + peak, {"activations": activations}, step.convolution_bytes, host)
+            usages = (
+                Usage(loaded + peak.nbytes, {"activations": peak.activation_bytes}, step.convolution_bytes, host)
+                for peak in estimator.peaks(step, count)
+            )
+            training = max((self.training_need(each, settings) for each in usages), key=lambda need: need.device_bytes)
             sampled = Usage(loaded + sampling.tensor_bytes, {}, sampling.convolution_bytes, host)
-            return {"train": self.training_need(training, settings), "sample": self.need(sampled, settings)}
+            return {"train": training, "sample": self.need(sampled, settings)}
 
         # On a CPU the device's tensors are in RAM too, so reading blocks from disk relieves both.
         relieves_host = target.card.backend.shares_host_memory and settings.stream_from == "disk"
