@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import torch
+from gestures import drop
 from harness import metrics, photos, stock_pipeline
 from playwright.sync_api import expect
 from ui_helpers import end_jobs, serving, wait_for
@@ -52,13 +53,6 @@ def server(command):
 @pytest.fixture
 def patience():
     return 300
-
-
-def drop(page, path):
-    session = page.context.new_cdp_session(page)
-    data = {"items": [], "files": [str(path)], "dragOperationsMask": 1}
-    for kind in ("dragEnter", "dragOver", "drop"):
-        session.send("Input.dispatchDragEvent", {"type": kind, "x": 300, "y": 300, "data": data})
 
 
 def set_folded(page, key, value):

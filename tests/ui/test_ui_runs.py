@@ -174,6 +174,12 @@ def test_a_bad_amendment_is_refused_before_it_is_queued(client, site, run, chang
     assert (answer.status_code, words in answer.json()["cause"], site.jobs.all()) == (status, True, [])
 
 
+def test_a_run_is_not_amended_to_pictures_whose_captions_lie_outside(client, site, run, home):
+    (home.parent / "metadata.jsonl").touch()
+    answer = client.post("/api/run/amend?path=runs/dog", json={"changes": ["data.sources.0.images=."]})
+    assert ("Captions would be read from" in answer.json()["cause"], site.jobs.all()) == (True, [])
+
+
 def test_a_prompt_stays_one_argument_of_compare(client, site, run):
     asked = {"prompts": ["--out=/ $(x)"], "steps": [20], "strengths": [-0.5]}
     client.post("/api/run/compare?path=runs/dog", json=asked)

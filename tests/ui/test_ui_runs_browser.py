@@ -5,6 +5,7 @@ import threading
 from unittest import mock
 
 import pytest
+from gestures import tab_to
 from playwright.sync_api import expect
 from ui_helpers import AWKWARD, add_steps, started_on_page, stored_run
 
@@ -25,14 +26,6 @@ def no_command_starts():
 @pytest.fixture
 def run(home):
     return stored_run(home, "dog", prompt=AWKWARD)
-
-
-def tab_to(page, target):
-    for _ in range(60):
-        page.keyboard.press("Tab")
-        if target.evaluate("element => element === document.activeElement"):
-            return
-    pytest.fail("the keyboard never reaches it")
 
 
 def test_live_updates_leave_focus_typing_scrolling_and_open_sections_alone(page, site, run):

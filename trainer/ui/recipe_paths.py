@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from trainer.recipe.schema import Recipe
 from trainer.ui.folders import Folders
+from trainer.ui.pictures.confinement import resolve_pictures
 
 # Text in the schema, because each is a hub id or a path.
 _ID_OR_PATH = {"model", "dataset", "training_adapter", "vae", "text_encoder", "text_encoder_2", "configs"}
@@ -17,8 +18,12 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w. -]*)*")
 
 def check_recipe(recipe: Recipe, folders: Folders, base: Path | None = None) -> None:
     """Raises `Outside` if it names, or its folders link to, anything else. Its relative paths start at `base`."""
-    for path in dict.fromkeys(_paths(recipe, base or folders.home)):
-        folders.resolve_tree(path, base)
+    base = base or folders.home
+    for path, key in dict.fromkeys(_paths(recipe, base)):
+        if key in ("images", "dataset"):
+            resolve_pictures(folders, base / path.expanduser())
+        else:
+            folders.resolve_tree(path, base)
 
 
 def check_model(name: str, folders: Folders, base: Path | None = None) -> None:
@@ -30,12 +35,13 @@ def check_model(name: str, folders: Folders, base: Path | None = None) -> None:
 def check_base(recipe: Recipe, folders: Folders, starts: Sequence[Path]) -> None:
     """Only what drawing from a run reads. Each path counts from every one of `starts` at which it exists."""
     for start in (*starts, folders.home):
-        for path in _paths([recipe.base, recipe.samples, recipe.model], start, "model"):
+        for path, _ in _paths([recipe.base, recipe.samples, recipe.model], start, "model"):
             if os.path.lexists(start / path.expanduser()):
                 folders.resolve_tree(path, start)
 
 
-def _paths(value: object, base: Path, key: str = "") -> Iterator[Path]:
+def _paths(value: object, base: Path, key: str = "") -> Iterator[tuple[Path, str]]:
+    """Each with its key's name."""
     if isinstance(value, BaseModel):
         for name, inner in value:
             yield from _paths(inner, base, name)
@@ -43,7 +49,7 @@ def _paths(value: object, base: Path, key: str = "") -> Iterator[Path]:
         for item in value:
             yield from _paths(item, base, key)
     elif isinstance(value, Path) or (isinstance(value, str) and key in _ID_OR_PATH and _is_path(value, base)):
-        yield Path(value)
+        yield Path(value), key
 
 
 def _is_path(name: str, base: Path) -> bool:
