@@ -14,7 +14,11 @@ from unittest import mock
 import pytest
 import torch
 
-gc.set_threshold(200_000)  # as the command does
+from trainer.cli.options import forbid_kernels_from_the_hub
+
+# As the command does.
+forbid_kernels_from_the_hub()
+gc.set_threshold(200_000)
 # Autograd counts devices at its first use. After a trace, a CUDA build would count a fake one and then forbid forks.
 torch.ones((), requires_grad=True).backward()
 

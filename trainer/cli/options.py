@@ -1,8 +1,10 @@
 """Arguments that several commands share, and what they do before importing torch."""
 
 import gc
+import logging
 import os
 import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +31,7 @@ def importing() -> Iterator[None]:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler, which measures a CPU's allocator
+    forbid_kernels_from_the_hub()
     gc.disable()
     try:
         yield
@@ -36,6 +39,12 @@ def importing() -> Iterator[None]:
         gc.freeze()
         gc.set_threshold(200_000)
         gc.enable()
+
+
+def forbid_kernels_from_the_hub() -> None:
+    """On some CPUs, importing bitsandbytes would fetch and run a kernel that we never call, or warn that it cannot."""
+    sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]  # makes its import fail
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def check_sizes(*sizes: float | None) -> None:
