@@ -299,8 +299,12 @@ class Optimizer(Section):
     """The optimizer and its schedule."""
 
     name: Literal["adamw", "adamw8bit", "adafactor", "prodigy"] = key("adamw8bit", "Which optimizer.")
-    lr: PositiveFloat | None = key(None, "Default: 1e-4 for a LoRA, 2e-6 for a full fine-tune, 1 with Prodigy.")
-    text_encoder_lr: PositiveFloat | None = key(None, "Default: half of `lr`. Prodigy has one rate for all.")
+    lr: PositiveFloat | None = key(
+        None, "The learning rate. Default: 1e-4 for a LoRA, 2e-6 for a full fine-tune, 1 with Prodigy."
+    )
+    text_encoder_lr: PositiveFloat | None = key(
+        None, "The text encoders' learning rate. Default: half of `lr`. Prodigy has one rate for all."
+    )
     lora_plus: PositiveFloat = key(1.0, "LoRA+: the up matrices' rate, as a multiple of the rest's; 16 is usual.")
     text_encoder_lora_plus: PositiveFloat | None = key(None, "Default: `lora_plus`.")
     schedule: Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial"] = key(

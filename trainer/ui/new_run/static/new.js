@@ -65,8 +65,9 @@ function showModel() {
   const licence = machine?.licences[model] ?? licences.get(model);
   const preset = Object.keys(setup.presets).find(name => setup.presets[name].model === model);
   const comment = setup.presets[preset]?.text.match(/^model: .* # (.*)/m)?.[1]; // such as that it is gated
-  const lines = [licence ? `Licence: ${licence}` : "Or your own: a hub id, a folder or a .safetensors file."];
+  const lines = licence ? [`Licence: ${licence}`] : [];
   if (comment) lines.push(`${comment[0].toUpperCase()}${comment.slice(1)}.`);
+  if (!lines.length) lines.push("Or your own: a hub id, a folder or a .safetensors file.");
   byId("licence").replaceChildren(...withCode(lines.join(" ")));
   if (!isSwitching) byId("preset").value = draft.preset ?? preset ?? "";
 }
