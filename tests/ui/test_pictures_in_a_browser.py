@@ -8,6 +8,7 @@ from picture_folders import Photos, picture
 from playwright.sync_api import expect
 
 from trainer.ui.pictures import cards, routes
+from trainer.ui.pictures.album import changing
 
 pytestmark = pytest.mark.slow
 
@@ -82,6 +83,18 @@ def test_the_keyboard_captions_page_after_page_and_misses_none(page, photos, mon
     page.get_by_role("link", name="Runs").press("Enter")
     expect(page).to_have_url("/")
     assert photos.trained() == {name: f"of {name}" for name in names}
+
+
+@pytest.mark.parametrize("control", ["Caption of b.png", "Next page"])
+def test_turning_the_page_before_its_captions_are_saved_skips_no_picture(page, photos, monkeypatch, control):
+    monkeypatch.setattr(cards, "PAGE_SIZE", 2)
+    photos.add(*(f"{letter}.png" for letter in "abcde"))
+    page.goto("/pictures?folder=photos&show=uncaptioned")
+    with changing:  # The saves wait for it.
+        caption(page, "a.png").fill("first")
+        caption(page, "b.png").fill("second")
+        page.get_by_label(control).first.press("Enter")
+    expect(page.locator(".name")).to_have_text(["c.png", "d.png"])
 
 
 @pytest.mark.parametrize(("choice", "kept"), [("Keep mine", "mine"), ("Take that one", "<i>theirs</i>")])

@@ -66,7 +66,9 @@ class Card:
 
 
 def card_of(item: Item, checked: Checked, sizing: Sizing) -> Card:
-    facts, errors, warnings = checked.facts[item.entry.picture], [], []
+    facts = checked.facts[item.entry.picture]
+    errors: list[str] = []
+    warnings: list[str] = []
     if item.caption_is_in_doubt or not item.may_write:
         errors.append(item.caption.locked or "Its caption is in doubt. Write one, or see the folder's problems.")
     if isinstance(facts, str):

@@ -86,6 +86,13 @@ async function move(values) {
   await refresh(true);
 }
 
+/** New captions take pictures out of a filter, so which page is next is known only once they are saved. */
+async function moveOn() {
+  await saveAll();
+  await refresh();
+  await move({ page: latest.next ?? filter.page });
+}
+
 async function remove(card) {
   const { name } = card.picture;
   const detail = "It is moved, with its caption file and mask, into .fitbooth-removed in this folder. You can put it back.";
@@ -127,7 +134,7 @@ byId("search").oninput = debounced(() => move({ search: byId("search").value, pa
 for (const button of document.querySelectorAll("[data-turns]")) {
   button.onclick = async () => {
     if (button.getAttribute("aria-disabled") === "true") return;
-    await move({ page: button.dataset.turns === "on" ? latest.next : filter.page - 1 });
+    await (button.dataset.turns === "on" ? moveOn() : move({ page: filter.page - 1 }));
     if (byId("cards").getBoundingClientRect().top > 0) return;
     byId("search").scrollIntoView();
     cards[0]?.editor.box.focus({ preventScroll: true });
@@ -141,7 +148,7 @@ document.addEventListener("keydown", async event => {
   cards[place].editor.save();
   if (isLooking()) turn(1);
   else if (cards[place + 1]) cards[place + 1].editor.box.focus();
-  else if (latest.next) await move({ page: latest.next }).then(() => cards[0]?.editor.box.focus());
+  else if (latest.next) await moveOn().then(() => cards[0]?.editor.box.focus());
 });
 
 // A link waits for what has just been typed. Only what could not be saved makes the browser ask.
