@@ -82,13 +82,20 @@ def test_both_products_are_near_the_exact_ones(kind, dtype, tokens, widths, bias
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_an_outlier_channel_does_not_drown_the_rest_in_either_direction(kind):
+def test_an_outlier_channel_does_not_drown_the_rest(kind):
     """Trained weights are small where activations are huge. With only a scale for each token, int8 is off by 23%."""
-    layers, inputs, gradient = dense(256, 256, bias=False), torch.randn(40, 256), torch.randn(40, 256)
-    inputs[:, 7] = gradient[:, 7] = 100
-    layers[0].weight[:, 7] = 0
-    layers[0].weight[7] = torch.eye(256)[3] / 16
-    assert max(errors(layers, kind, inputs, gradient)) < 0.07
+    layers, inputs = dense(256, 256, bias=False), torch.randn(40, 256)
+    inputs[:, 7], layers[0].weight[:, 7] = 100, 0
+    assert max(errors(layers, kind, inputs, torch.randn(40, 256))) < 0.07
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_int8_activations_are_rounded_once_to_the_nearest(dtype, monkeypatch):
+    model, gradient, seen = stored(dense(16, 4096, bias=False), "int8", dtype), torch.randn(40, 4096).to(dtype), []
+    wrap_kernel(monkeypatch, "int8", lambda kernel, *args: seen.append(args[0]) or kernel(*args))
+    both_ways(model, torch.randn(40, 16).to(dtype), gradient)
+    rows = (gradient * model[0].stored.row_scales.to(dtype)).double()
+    assert (seen[-1] - 127 * rows / rows.abs().amax(1, keepdim=True)).abs().max() < 0.501
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -3,9 +3,9 @@
 The weight has a scale for each output, and activations and gradients get one for each token. Backward sums over the
 outputs, so there the weight's scales go into the gradient before it is rounded.
 
-In int8, one outlier channel would take all of a token's range. So the weight is stored rotated on both sides, and
-whatever meets it is rotated to match, which spreads each channel over a group. In fp8 a value has its own exponent, and
-rotating only spreads an outlier's rounding error, so nothing is rotated.
+In int8, one outlier channel would take all of a token's range. So the weight is stored with its inputs rotated, and
+activations are rotated to match, which spreads each channel over a group. Rotating the outputs too costs time and gains
+nothing on real models. In fp8 a value has its own exponent, and rotating only spreads an outlier's rounding error.
 """
 
 from typing import NamedTuple
@@ -20,6 +20,8 @@ _GROUPS = (64, 16)
 _SMALLEST_ROW_SCALE = 2.0**-14
 """fp16's smallest normal number."""
 _SMALLEST_PEAK = 1e-30
+_ROUNDING_SHIFT = 1536
+"""Near this, fp16 holds only whole numbers, and its low byte is the distance from this as an int8."""
 
 
 class EightBitWeight(NamedTuple):
@@ -39,26 +41,20 @@ class EightBitWeight(NamedTuple):
     def product(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         output = self._times_values(_rotated(rows, self.rotation), self.values)
         row_scales = self.row_scales.to(rows.dtype)
-        if bias is None:
-            output = output * row_scales
-        else:
-            output = torch.addcmul(_rotated(bias, self.rotation), output, row_scales)
-        return _rotated(output, self.rotation)
+        return output * row_scales if bias is None else torch.addcmul(bias, output, row_scales)
 
     def input_gradient(self, gradient: Tensor) -> Tensor:
         row_scales = self.row_scales.to(gradient.dtype)
-        to_rows = self._times_values(_rotated(gradient, self.rotation) * row_scales, self.values.T)
+        to_rows = self._times_values(gradient * row_scales, self.values.T)
         return _rotated(to_rows, self.rotation)
 
     def dense(self, dtype: torch.dtype) -> Tensor:
-        weight = _rotated(self.values.to(dtype).mul_(self.row_scales[:, None] * self.scale), self.rotation)
-        return _rotated_outputs(weight, self.rotation)
+        return _rotated(self.values.to(dtype).mul_(self.row_scales[:, None] * self.scale), self.rotation)
 
     def _times_values(self, rows: Tensor, values: Tensor) -> Tensor:
         dtype, peaks = rows.dtype, torch.linalg.vector_norm(rows, torch.inf, dim=1, keepdim=True)
         token_scales = (peaks.float() / _largest(values.dtype)).clamp_min_(torch.finfo(torch.float32).tiny)
-        rows = _scaled(rows, token_scales.reciprocal(), dtype)
-        rows = _rounded(rows, values.dtype)
+        rows = _in_8_bits(rows, token_scales.reciprocal(), values.dtype)
         return _scaled(eight_bit_linear(rows, values), token_scales * self.scale, dtype)
 
 
@@ -74,7 +70,7 @@ def packed_bytes(shape: tuple[int, ...]) -> int:
 def rotation_width(kind: str, shape: tuple[int, ...]) -> int | None:
     if kind != "int8":
         return None
-    return next(group for group in _GROUPS if all(side % group == 0 for side in shape))
+    return next(group for group in _GROUPS if shape[1] % group == 0)
 
 
 def hadamard(width: int) -> Tensor:
@@ -92,12 +88,11 @@ def pack(weight: Tensor, kind: str, rotation: Tensor | None) -> Tensor:
     """One byte tensor: the values, then the fp32 scales."""
     dtype, largest = TYPES[kind], _largest(TYPES[kind])
     weight = _rotated(weight.to(torch.float32, copy=True), rotation)
-    weight = _rotated_outputs(weight, rotation)
     peaks = torch.linalg.vector_norm(weight, torch.inf, dim=1)
     peak = peaks.amax(0, keepdim=True).clamp_min(_SMALLEST_PEAK)
     row_scales = (peaks / peak).clamp_min(_SMALLEST_ROW_SCALE).bfloat16().float()  # exact in any type of activations
     scale = peak / largest
-    values = _rounded(weight.div_(row_scales[:, None] * scale).clamp_(-largest, largest), dtype)
+    values = _rounded(weight.div_(row_scales[:, None] * scale), dtype)
     return torch.cat([part.reshape(-1).view(torch.uint8) for part in (values, row_scales, scale)])
 
 
@@ -108,7 +103,19 @@ def _largest(dtype: torch.dtype) -> float:
 
 def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
     """It may overwrite `values`."""
+    values = values.clamp_(-_largest(dtype), _largest(dtype))
     return values.to(dtype) if dtype.is_floating_point else values.round_().to(dtype)
+
+
+def _in_8_bits(rows: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """`rows * scales`, in as few passes over memory as there can be."""
+    if torch.compiler.is_compiling():
+        return _rounded(rows * scales, dtype)
+    if dtype.is_floating_point:
+        return _scaled(rows, scales, rows.dtype).to(dtype)
+    shifted = rows.new_empty(rows.shape, dtype=torch.float16)
+    torch.addcmul(scales.new_full((1,), _ROUNDING_SHIFT), rows, scales, out=shifted)
+    return shifted.view(torch.int16).to(dtype)
 
 
 def _scaled(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -123,10 +130,3 @@ def _rotated(values: Tensor, rotation: Tensor | None) -> Tensor:
     if rotation is None:
         return values
     return (values.reshape(-1, len(rotation)) @ rotation.to(values.dtype)).view(values.shape)
-
-
-def _rotated_outputs(weight: Tensor, rotation: Tensor | None) -> Tensor:
-    if rotation is None:
-        return weight
-    groups = weight.view(-1, len(rotation), weight.shape[1])
-    return torch.bmm(rotation.to(weight.dtype).expand(len(groups), -1, -1), groups).view(weight.shape)

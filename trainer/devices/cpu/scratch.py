@@ -34,8 +34,8 @@ def cpu_scratch_bytes(func: Any, args: tuple, result: Any) -> int:
         return reordered + 8 * torch.get_num_threads() * rows * columns
     if func is aten.mul_.Tensor and _widens(*args[:2]):
         return 2 * args[0].numel() * args[1].itemsize  # a widened copy, and the product before it is narrowed
-    if func is aten.mul.out and isinstance(args[1], Tensor) and args[1].dtype == torch.float32:
-        return 4 * sum(each.numel() for each in (args[0], result) if each.dtype != torch.float32)  # fp32 copies
+    if func in (aten.mul.out, aten.addcmul.out) and isinstance(args[-1], Tensor) and args[-1].dtype == torch.float32:
+        return 4 * sum(each.numel() for each in (*args, result) if each.dtype != torch.float32)  # fp32 copies
     if func.name() == "bitsandbytes::optimizer_update_8bit_blockwise":
         return 7 * args[1].nbytes
     if func.name() in _BYTES_PER_QUANTISED_VALUE:
