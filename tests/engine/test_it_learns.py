@@ -1,6 +1,7 @@
 """Training changes what the stock pipeline draws, to the right picture for each caption."""
 
 import functools
+import json
 from statistics import fmean
 
 import pytest
@@ -40,7 +41,7 @@ def misses(pipeline, captions=tuple(TAUGHT), colours=None):
     return errors.square().flatten(1).mean(1).sqrt()
 
 
-def with_lora(model, pictures, output):
+def with_lora(model, pictures, output, **memory):
     run(
         model,
         pictures,
@@ -49,6 +50,7 @@ def with_lora(model, pictures, output):
         lora={"rank": 8, "alpha": 16},
         train={"steps": 300, "batch_size": 16},
         optimizer={"lr": 5e-3, "eps": 1e-8, "schedule": "linear"},
+        memory=memory,
     )
     pipeline = stock_pipeline(model)
     pipeline.load_lora_weights(output, weight_name="pytorch_lora_weights.safetensors")
@@ -63,6 +65,15 @@ def test_a_lora_makes_the_stock_pipeline_draw_each_captions_picture(toy, picture
     assert misses(base, KNOWN, COLOURS).mean() < RIGHT
     assert misses(base).min() > WRONG
     assert misses(with_lora(toy(objective), pictures, tmp_path)).max() < RIGHT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("matmul", ["int8", "fp8"])
+def test_a_lora_trained_with_8_bit_products_teaches_the_exact_model(toy, pictures, tmp_path, matmul):
+    miss = float(misses(with_lora(toy("flow"), pictures, tmp_path, matmul=matmul)).max())
+    print(f"{matmul} misses by {miss:.3f}")
+    assert miss < RIGHT
+    assert json.loads((tmp_path / "summary.json").read_text())["trial"]["path"]["matmul"]
 
 
 @pytest.mark.slow

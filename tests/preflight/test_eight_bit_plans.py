@@ -40,6 +40,12 @@ def test_what_cannot_work_is_refused_with_a_remedy_that_does(card, sections, cau
     options_for(work.with_memory(**changes), target(card=card))
 
 
+@pytest.mark.parametrize(("kind", "is_warned"), [("int8", False), ("fp8", True)])
+def test_a_plan_in_fp8_names_the_more_accurate_type(kind, is_warned):
+    notes = options_for(workload("flux1-dev", memory={"matmul": kind}), target(card="4090")).notes
+    assert any("Prefer memory.matmul=int8" in note for note in notes) == is_warned
+
+
 def test_8_bit_products_are_timed_at_the_cards_rate_for_their_type():
     card = named_card("4090")
     exact, int8, fp8 = (

@@ -110,7 +110,8 @@ def test_a_faulty_kernel_is_dropped_in_one_line_and_training_goes_on(job, monkey
     plant(monkeypatch, fault, kind)
     assert distance(exact, faulty.run()) < (0.1 if kind == "int8" else 0.4) * learned(exact)
     assert not verdict(faulty)["kept"] and verdict(faulty)["reason"].startswith(reason)
-    assert capsys.readouterr().err.count("Training without 8-bit products") == 1
+    said = " ".join(capsys.readouterr().err.split())
+    assert said.count("Training without 8-bit products") == 1 and "memory.matmul=exact avoids" in said
 
 
 @pytest.mark.slow
@@ -173,6 +174,7 @@ def choosing(**keys):
     return planner
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_it(job):
     began = in_8_bits(job, "resumed").but(train={"steps": 1})
     began.run(choosing())

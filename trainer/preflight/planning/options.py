@@ -101,6 +101,8 @@ def options_for(work: Workload, target: Target) -> Options:
         options.notes.append(f"{family.title} is known to overflow in fp16. Prefer memory.precision=auto.")
     if precision == "fp16" and not card.fp16:
         options.notes.append(f"fp16 is broken or slow on the {card.name}. Prefer memory.precision=auto.")
+    if matmul == "fp8":
+        options.notes.append("fp8 rounds about three times as coarsely as int8. Prefer memory.matmul=int8.")
     if card.is_unknown:
         options.notes.append(f"The {card.name} is not in the table of cards, so times rest on the {card.like}'s rates.")
     if family.training_caveat:

@@ -23,6 +23,7 @@ from trainer.text import first_line
 
 _LEAST_SPEED_UP = 1.01
 _TIMED_ROUNDS = 3
+_STILL_ROUNDED = " The weights are still rounded to 8 bits: memory.matmul=exact avoids that, if an exact plan fits."
 
 
 @dataclass(frozen=True)
@@ -203,4 +204,5 @@ def _explain(result: TrialResult, candidates: list[Candidate]) -> None:
             say(f"Training with {verdict.title}: {verdict.reason}{source}.")
         elif not verdict.kept:
             tell = warn if verdict.speed_up is None else say
-            tell(f"Training without {verdict.title}: {verdict.reason.rstrip('.')}{source}.")
+            rest = _STILL_ROUNDED if candidate.part == "matmul" else ""
+            tell(f"Training without {verdict.title}: {verdict.reason.rstrip('.')}{source}.{rest}")
