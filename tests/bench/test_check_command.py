@@ -21,7 +21,7 @@ from trainer.preflight.trace.stage import Stage
 
 UUID = "GPU-5fd2c1aa-09b3-4c1e-8f4e-0123456789ab"
 KINDS = ["exact-settings", "toy-bf16", "toy-fp16", "recovery", "resume", "trial-flux-12", "streaming-flux-12"]
-KINDS += ["plan-flux-matmul-int8-12"]
+KINDS += ["plan-flux-matmul-int8-12", "toy-int8"]
 SLOW_CHECKS = KINDS + [f"plan-{family.jobs.checks[0].name}" for family in families() if family.jobs.checks]
 
 

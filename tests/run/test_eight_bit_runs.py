@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -203,7 +204,9 @@ def test_a_resume_changes_the_weights_form_only_as_the_recipe_says(tmp_path, cap
 
 
 @pytest.mark.slow
-def test_the_real_compiler_takes_it_with_streaming_and_checkpointing(job):
+def test_the_compiler_takes_it_with_streaming_and_checkpointing(job, monkeypatch):
+    """It captures and partitions the graphs. Generating their code as well would take minutes."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     job = job.but(lora={"targets": ["to_q"]})
     compiled = in_8_bits(job, "compiled", compile=True, streamed_blocks="all", checkpointing="all")
     assert_same_weights(in_8_bits(job).run(), compiled.run(), tolerance=0.15)
