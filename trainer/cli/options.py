@@ -44,6 +44,7 @@ def importing() -> Iterator[None]:
 def forbid_kernels_from_the_hub() -> None:
     """On some CPUs, importing bitsandbytes would fetch and run a kernel that we never call, or warn that it cannot."""
     sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]  # makes its import fail
+    os.environ["USE_HUB_KERNELS"] = "NO"  # or transformers, which uses them by default, refuses to load a model
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
