@@ -96,7 +96,7 @@ def test_more_processes_than_gpus_are_refused(driver, monkeypatch):
 
 def test_the_plan_is_for_the_tightest_card_and_host():
     small, old = Target(named_card("RTX 3060"), 11, 64, 1), Target(named_card("V100"), 30, 100, 4)
-    assert planning.tightest([small, old]) == Target(replace(small.card, bf16=False), 11, 100, 4)
+    assert planning.tightest([small, old]) == Target(replace(small.card, bf16=False, int8_tops=0), 11, 100, 4)
 
 
 def test_one_card_with_broken_fp16_keeps_all_from_it():

@@ -41,6 +41,7 @@ def explained(plan: Plan) -> dict[str, Any]:
         "shares_host_memory": card.backend.shares_host_memory,
         "choices": [{"key": key, "value": value, "why": why} for key, value, why in choices(plan)],
         "trade": trade(plan),
+        "eight_bit_offer": eight_bit_offer(plan),
         "basis_lines": basis_lines(card, plan.settings),
     }
 

@@ -28,6 +28,7 @@ export function duration(seconds) {
 export function drawPlan({ plan, messages, is_busy }) {
   const warnings = messages.filter(line => line.startsWith("Warning: "));
   const notes = plan.notes.filter(note => !note.startsWith("No GPU was found"));
+  if (plan.eight_bit_offer) notes.push(plan.eight_bit_offer);
   if (is_busy) notes.unshift("A job has this machine now, so this plans for it as when it is free, from its description.");
   return [
     ...(plan.fits ? [figures(plan)] : []),
