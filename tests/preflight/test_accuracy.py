@@ -87,7 +87,9 @@ def slow(architecture, **sections):
 )
 def test_every_phase_of_a_run_is_within_two_percent_of_its_prediction(tmp_path, architecture, sections):
     traced, measured = traced_and_measured(tmp_path, architecture, **sections)
-    assert traced == pytest.approx(measured, rel=0.02)
+    # Some CPUs' bf16 products take scratch space, which no trace sees. It shows beside a text encoder of 1.5 MB.
+    scratch = 64 * 1024 if sections.get("memory", {}).get("master_weights") == "bf16" else 0
+    assert traced == pytest.approx(measured, rel=0.02, abs=scratch)
 
 
 @pytest.mark.slow

@@ -241,7 +241,7 @@ def test_memory_figures_lapse_with_no_later_run_and_rates_do_not():
 
 
 def test_a_refusal_that_a_record_causes_names_it_and_deleting_it_works(cuda, monkeypatch):
-    monkeypatch.setattr(advice, "make_plan", lambda work, target, **_: plan_of(target))
+    monkeypatch.setattr(advice, "can_fit", lambda work, target: plan_of(target).fits)
     monkeypatch.setattr(advice, "say", lambda text: None)
 
     def plan_of(target):
