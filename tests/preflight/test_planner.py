@@ -22,6 +22,7 @@ JOBS = {
     "flux": lambda: workload("flux1-dev", train={"batch_size": 3}),
     "sd-full": lambda: workload("sd15", method="full", prior={"prompt": "a"}),
 }
+EACH_JOB = ["flux", pytest.param("sd-full", marks=pytest.mark.slow)]
 
 
 @functools.cache
@@ -46,13 +47,13 @@ def test_a_plan_that_is_said_to_fit_stays_within_its_budget_on_the_real_allocato
         assert max(each.tensor_bytes for each in measure(plan, Cpu()).values()) <= 1.02 * plan.target.budget
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", EACH_JOB)
 def test_more_memory_is_never_slower_or_lossier(name):
     for less, more in pairwise(fitting(name)):
         assert (len(more.lossy), more.step_seconds) <= (len(less.lossy), less.step_seconds)
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", EACH_JOB)
 def test_planning_a_saved_plan_changes_nothing(name, tmp_path):
     for plan in fitting(name)[:3]:
         (tmp_path / "saved.yaml").write_text(recipe_text(plan.work.recipe.but(memory=plan.memory), complete=False))
@@ -94,6 +95,7 @@ def test_the_quick_answer_is_the_plans(card):
     assert not can_fit(work, targets[0]) and can_fit(work, targets[-1])
 
 
+@pytest.mark.slow
 def test_the_room_that_a_refused_full_fine_tune_asks_for_is_enough():
     refused = plans_by_budget("sd-full")[0]
     assert "not traced in full" in refused.phases["train"].allowances

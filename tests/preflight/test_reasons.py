@@ -31,6 +31,7 @@ def test_a_stand_in_for_an_unknown_card_is_named():
     assert "RTX 3060" in " ".join(options_for(workload("sd15"), unknown).notes)
 
 
+@pytest.mark.slow
 def test_a_plan_that_does_not_fit_claims_for_no_choice_that_it_does():
     plan = make_plan(workload("flux1-dev", train={"batch_size": 2}), Target(named_card("RTX 3060"), 1000, 16 * GIB))
     reasons = {key: why for key, _, why in choices(plan)}
