@@ -1,6 +1,7 @@
 """A vision-language model from the hub or a folder. Opening it takes its small files, and none of its weights."""
 
 import copy
+import importlib.util
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 from trainer.captioning.instructions import Instruction
 from trainer.errors import BadInput, Failure
@@ -134,6 +136,7 @@ def open_vision_language_model(name: str | None) -> VisionLanguageModel:
 
 def _processor(folder: Path, config: Any) -> Any:
     stock = _processor_class(folder, config)
+    _reveal_pillow_processor(model_type_to_module_name(config.model_type))
     # A video processor is loaded even for pictures, and it needs torchvision.
     parts = [part for part in stock.get_attributes() if part != "video_processor"]
     for_pictures: Any = type(stock.__name__, (stock,), {"get_attributes": classmethod(lambda _: list(parts))})
@@ -144,6 +147,15 @@ def _processor(folder: Path, config: Any) -> Any:
     tokenizer = processor.tokenizer
     tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.pad_token or tokenizer.eos_token
     return processor
+
+
+def _reveal_pillow_processor(model: str) -> None:
+    """transformers 5.17 demands torchvision for an image processor whose docstrings merely mention it."""
+    package = importlib.import_module(f"transformers.models.{model}")
+    if spec := importlib.util.find_spec(f"{package.__name__}.image_processing_pil_{model}"):
+        module = importlib.import_module(spec.name)
+        for name in module.__all__:
+            setattr(package, name, getattr(module, name))
 
 
 def _processor_class(folder: Path, config: Any) -> Any:
