@@ -20,10 +20,15 @@ def check_recipe(recipe: Recipe, folders: Folders, base: Path | None = None) -> 
     """Raises `Outside` if it names, or its folders link to, anything else. Its relative paths start at `base`."""
     base = base or folders.home
     for path, key in dict.fromkeys(_paths(recipe, base)):
-        if key in ("images", "dataset"):
-            resolve_pictures(folders, base / path.expanduser())
-        else:
-            folders.resolve_tree(path, base)
+        check_place(key, path, folders, base)
+
+
+def check_place(key: str | int, name: str | Path, folders: Folders, base: Path | None = None) -> None:
+    """The same for one key's value, with all that a command reads because of it."""
+    if key in ("images", "dataset"):
+        resolve_pictures(folders, name, base)
+    else:
+        folders.resolve_tree(name, base)
 
 
 def check_model(name: str, folders: Folders, base: Path | None = None) -> None:

@@ -17,7 +17,7 @@ from trainer.recipe.schema import Recipe
 from trainer.text import printable
 from trainer.ui.folders import Folders
 from trainer.ui.new_run.places import named_places
-from trainer.ui.pictures.confinement import resolve_pictures
+from trainer.ui.recipe_paths import check_place
 
 MOST_CHARACTERS = 250_000
 
@@ -83,12 +83,10 @@ def read_confined(text: str, folders: Folders, whole_trees: bool = False) -> Rea
     reading = read(text)
     for key, name in named_places(reading.recipe) if reading.recipe else ():
         try:
-            if not whole_trees:
-                folders.resolve(name)  # A hub id passes, as a relative path would.
-            elif key[-1] in ("images", "dataset"):
-                resolve_pictures(folders, name)
+            if whole_trees:
+                check_place(key[-1], name, folders)
             else:
-                folders.resolve_tree(name)
+                folders.resolve(name)  # A hub id passes, as a relative path would.
         except BadInput as error:
             reading.add(key, f"{error.cause} {error.remedy}")
     if reading.problems:

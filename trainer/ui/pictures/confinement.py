@@ -8,10 +8,10 @@ from trainer.errors import BadInput
 from trainer.ui.folders import Folders
 
 
-def resolve_pictures(folders: Folders, name: str | Path) -> Path:
+def resolve_pictures(folders: Folders, name: str | Path, base: Path | None = None) -> Path:
     """As `Folders.resolve_tree`. Training also reads a table of captions that lies beside the folder."""
-    folder = folders.resolve_tree(name)
-    above = Path(os.path.abspath(folders.home / Path(name).expanduser())).parent
+    folder = folders.resolve_tree(name, base)
+    above = Path(os.path.abspath((base or folders.home) / Path(name).expanduser())).parent
     for table in (above / each for each in metadata.NAMES):
         if not folders.holds(table) and os.path.isfile(table):
             raise BadInput(
