@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache
 from typing import Any
 
 from trainer.data.buckets import square_bucket
@@ -36,7 +36,12 @@ def suggest(plan: Plan) -> list[str]:
     A full fine-tune is told how to stay one, and only then that a LoRA would fit.
     """
     say("Looking for changes that would fit.")
-    changes, fits = list(_changes(plan.work)), partial(_fits, plan)
+    verdict = cache(lambda pairs: _fits(plan, dict(pairs)))
+
+    def fits(change: Change) -> bool:
+        return verdict(tuple(change.items()))
+
+    changes = list(_changes(plan.work))
     found: list[Change] = []
     if plan.work.recipe.method == "full":
         found = _mildest([change for change in changes if "data.resolution" not in change], fits)

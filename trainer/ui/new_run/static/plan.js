@@ -120,7 +120,7 @@ export class LivePlan extends EventTarget {
 
   /** Preflight's last suggestion is always more memory. Most others are overrides. */
   #advice({ state, plan }) {
-    if (state === "advising") return [element("p", { class: "note searching" }, "Looking for changes that would fit. Each is planned in turn, which can take a few minutes.")];
+    if (state === "advising") return [element("p", { class: "note searching" }, "Looking for changes that would fit. That can take a minute.")];
     const offer = (label, what, apply) => {
       const made = button(label, () => {
         byId("plan").focus();
